@@ -1,0 +1,36 @@
+# The PGXS build.  Goals for working on dbcoord (demo, test, ...) are in
+# tools/dev.mk; they install what they need, so they must not need pg_config.
+
+VERSION_STRING = 1.0.0
+PG_CONFIG ?= pg_config
+
+include tools/dev.mk
+
+ifeq ($(filter $(DEV_GOALS),$(MAKECMDGOALS)),)
+
+EXTENSION = dbcoord
+MODULE_big = dbcoord
+DATA = $(wildcard sql/dbcoord--*.sql)
+OBJS = $(patsubst %.c,%.o,$(filter-out src/run/%,$(sort $(wildcard src/*.c src/*/*.c))))
+
+PG_CPPFLAGS = -Isrc
+SHLIB_LINK = -Wl,--version-script=src/exports.map -lrt -lm
+
+REGRESS = $(sort $(basename $(notdir $(wildcard expected/*.out))))
+REGRESS_OPTS = --load-extension=dbcoord --encoding=UTF8 --no-locale
+ISOLATION = $(sort $(basename $(notdir $(wildcard test/specs/*.spec))))
+ISOLATION_OPTS = --load-extension=dbcoord --inputdir=test
+
+# Nothing here gains from JIT inlining, and inlined code could not reach the
+# symbols that exports.map hides.
+override with_llvm = no
+
+PGXS := $(shell $(PG_CONFIG) --pgxs)
+ifeq ($(PGXS),)
+$(error $(PG_CONFIG) was not found: install PostgreSQL's server headers, or set PG_CONFIG)
+endif
+include $(PGXS)
+
+$(OBJS): $(wildcard src/*/*.h)
+
+endif

@@ -1,0 +1,90 @@
+"""Fixtures. PG_CONFIG selects the server, and PRELOAD=1 preloads dbcoord."""
+
+import contextlib
+import os
+import shutil
+
+import psycopg
+import pytest
+
+from cluster import Cluster, free_port, private_directory, spawn
+from harness import Database, wait_until
+from installation import Installation
+
+SETTINGS = {"max_prepared_transactions": 10, "log_line_prefix": "%m [%p] "}
+if os.environ.get("PRELOAD") == "1":
+    SETTINGS["shared_preload_libraries"] = "dbcoord"
+
+
+@pytest.fixture(scope="session")
+def installation():
+    with Installation() as installation:
+        yield installation
+
+
+@pytest.fixture(scope="session")
+def server(installation):
+    """One server for all tests that neither stop it nor change its configuration."""
+    with Cluster(installation, SETTINGS) as server:
+        yield server
+
+
+@pytest.fixture
+def make_db(server):
+    """Make databases on the shared server. The test fails if a backend crashes."""
+    log_start = server.log_file.stat().st_size
+    with contextlib.ExitStack() as stack:
+        def make(*args, **kwargs):
+            database = Database(server, *args, **kwargs)
+            stack.callback(database.drop)
+            return database
+        yield make
+    assert b"terminated by signal" not in server.log_file.read_bytes()[log_start:]
+
+
+@pytest.fixture
+def db(make_db):
+    return make_db()
+
+
+@pytest.fixture
+def make_server(installation):
+    """Make servers for this test alone. Database(server) gives one a database."""
+    with contextlib.ExitStack() as stack:
+        def make(settings=None, **options):
+            return stack.enter_context(
+                Cluster(installation, {**SETTINGS, **(settings or {})}, **options))
+        yield make
+
+
+@pytest.fixture
+def pgbouncer(db):
+    """The connection string of `db` through a PgBouncer in transaction mode."""
+    directory, port = private_directory(), free_port()
+    config = directory / "pgbouncer.ini"
+    config.write_text(f"""
+[databases]
+{db.name} = {db.dsn()}
+[pgbouncer]
+unix_socket_dir = {directory}
+listen_port = {port}
+auth_type = any
+pool_mode = transaction
+default_pool_size = 4
+""")
+    config.chmod(0o644)
+    program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+    process = spawn([program, config], directory / "log")
+    dsn = f"host={directory} port={port} dbname={db.name} user=postgres"
+
+    def accepts():
+        with contextlib.suppress(psycopg.OperationalError), psycopg.connect(dsn):
+            return True
+
+    try:
+        wait_until(accepts)
+        yield dsn
+    finally:
+        process.kill()
+        process.wait()
+        shutil.rmtree(directory)

@@ -1,0 +1,136 @@
+"""Connections, databases and waits, as the tests use them."""
+
+import contextlib
+import itertools
+import threading
+import time
+from concurrent.futures import Future
+
+import psycopg
+import pytest
+from psycopg.rows import namedtuple_row
+
+PATIENCE = 60  # Seconds. Only a failing test waits this long.
+_serial = itertools.count()
+
+
+def wait_until(condition, patience=PATIENCE):
+    """Poll until condition() is true, and return its value."""
+    deadline = time.monotonic() + patience
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+    return value
+
+
+def background(function, *args):
+    """Call a function in a thread of its own, and return a Future."""
+    future = Future()
+
+    def work():
+        try:
+            future.set_result(function(*args))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return future
+
+
+@contextlib.contextmanager
+def raises(sqlstate, reason=None):
+    """Expect an SQL error. The pytest ExceptionInfo is yielded."""
+    with pytest.raises(psycopg.Error) as caught:
+        yield caught
+    assert caught.value.sqlstate == sqlstate, caught.value
+    if reason:
+        assert caught.value.diag.constraint_name == reason
+
+
+class Session:
+    """An autocommit connection that keeps its notices: tests write BEGIN themselves."""
+
+    def __init__(self, dsn, **options):
+        self.conn = psycopg.connect(dsn, autocommit=True, prepare_threshold=None,
+                                    row_factory=namedtuple_row, **options)
+        self.pid = self.conn.info.backend_pid
+        self.notices = []
+        self.conn.add_notice_handler(lambda n: self.notices.append(
+            f"{n.severity_nonlocalized}: {n.message_primary} {n.message_detail or ''}".strip()))
+
+    def run(self, query, *params):
+        return self.conn.execute(query, params or None)
+
+    def all(self, query, *params):
+        return self.run(query, *params).fetchall()
+
+    def row(self, query, *params):
+        [row] = self.all(query, *params)
+        return row
+
+    def one(self, query, *params):
+        [value] = self.row(query, *params)
+        return value
+
+    def start(self, query, *params):
+        """Run a query that may block. The Future has its first value, if it has one."""
+        def work():
+            cursor = self.run(query, *params)
+            return cursor.fetchone()[0] if cursor.description else None
+        return background(work)
+
+    def close(self):
+        self.conn.close()
+
+
+class Database:
+    """A new database with the extension, and a superuser's connection as `admin`."""
+
+    def __init__(self, server, options="", extension=True):
+        self.server = server
+        self.name = f"test_{next(_serial)}"
+        self.sessions = []
+        with psycopg.connect(server.dsn(), autocommit=True) as conn:
+            conn.execute(f"CREATE DATABASE {self.name} TEMPLATE template0 {options}")
+        self.admin = self.connect()
+        if extension:
+            self.admin.run("CREATE EXTENSION dbcoord")
+
+    def dsn(self, user="postgres"):
+        return self.server.dsn(self.name, user)
+
+    def env(self, user="postgres"):
+        return self.server.env(self.name, user)
+
+    def connect(self, user="postgres", **options):
+        self.sessions.append(Session(self.dsn(user), **options))
+        return self.sessions[-1]
+
+    def role(self, attributes=""):
+        """Create a role that can log in, and return its name."""
+        name = f"role_{next(_serial)}"
+        self.admin.run(f"CREATE ROLE {name} LOGIN {attributes}")
+        return name
+
+    def wait_blocked(self, session):
+        """Wait until a session sleeps in the lock queue."""
+        wait_until(lambda: self.admin.one("SELECT pg_blocking_pids(%s)", session.pid))
+
+    def wait_gone(self, session):
+        wait_until(lambda: not self.admin.all(
+            "SELECT FROM pg_stat_activity WHERE pid = %s", session.pid))
+
+    def drop(self):
+        """The reset frees its statistics, which would fill the server's over a run."""
+        with contextlib.suppress(psycopg.Error):
+            self.connect().run("SELECT coord_stats_reset()")
+        try:
+            with psycopg.connect(self.server.dsn(), autocommit=True) as conn:
+                conn.execute("SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
+                             " WHERE datname = %s", [self.name])
+                for session in self.sessions:
+                    with session.conn.lock:  # Let a query in another thread end first.
+                        session.close()
+                conn.execute(f"DROP DATABASE IF EXISTS {self.name} WITH (FORCE)")
+        finally:
+            self.sessions.clear()
