@@ -1,9 +1,35 @@
-# Goals that run on a private, throwaway server.
+# Goals for working on dbcoord; docs/testing.md describes them.  Each installs
+# what it needs (see packages.txt), and uses only private, throwaway servers.
 
-DEV_GOALS = test
-PYTHON ?= /usr/bin/python3
+DEV_GOALS = demo psql test test-versions bench lint format dist
 .DEFAULT_GOAL = all
 .PHONY: $(DEV_GOALS)
 
+# Debian's modules are installed for Debian's Python, whichever is on PATH.
+PYTHON ?= /usr/bin/python3
+$(DEV_GOALS): export PYTHON := $(PYTHON)
+$(DEV_GOALS): export PG_CONFIG := $(PG_CONFIG)
+
+demo:
+	@tools/provide build server
+	@$(PYTHON) tools/demo.py
+
+psql:
+	@tools/provide build server
+	@$(PYTHON) tools/psql.py $(PSQL_ARGS)
+
 test:
-	PG_CONFIG='$(PG_CONFIG)' $(PYTHON) -m pytest $(PYTEST_ARGS)
+	@tools/provide build server test
+	$(PYTHON) -m pytest $(PYTEST_ARGS)
+
+bench:
+	@tools/provide build server bench
+	PYTHONPATH=tools $(PYTHON) test/bench/main.py $(BENCH_ARGS)
+
+lint:
+	@tools/provide build format lint
+	@tools/lint
+
+format:
+	@tools/provide format
+	clang-format -i $(wildcard src/*.[ch] src/*/*.[ch])
