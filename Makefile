@@ -16,6 +16,11 @@ OBJS = $(patsubst %.c,%.o,$(filter-out src/run/%,$(sort $(wildcard src/*.c src/*
 PG_CPPFLAGS = -Isrc
 SHLIB_LINK = -Wl,--version-script=src/exports.map -lrt -lm
 
+# PGXS's PROGRAM cannot go with MODULE_big, since both would link OBJS.
+SCRIPTS_built = dbcoord-run
+RUN_OBJS = $(patsubst %.c,%.o,$(sort $(wildcard src/run/*.c)))
+EXTRA_CLEAN = $(RUN_OBJS)
+
 REGRESS = $(sort $(basename $(notdir $(wildcard expected/*.out))))
 REGRESS_OPTS = --load-extension=dbcoord --encoding=UTF8 --no-locale
 ISOLATION = $(sort $(basename $(notdir $(wildcard test/specs/*.spec))))
@@ -32,5 +37,22 @@ endif
 include $(PGXS)
 
 $(OBJS): $(wildcard src/*/*.h)
+
+dbcoord-run: $(RUN_OBJS)
+	$(CC) $(CFLAGS) $^ $(LDFLAGS) $(LDFLAGS_EX) $(libpq) -o $@
+
+$(RUN_OBJS): override CPPFLAGS += -I$(includedir) -DVERSION_STRING='"$(VERSION_STRING)"'
+$(RUN_OBJS): src/run/run.h Makefile
+
+install: install-man
+install-man:
+	$(MKDIR_P) '$(DESTDIR)$(mandir)/man1'
+	$(INSTALL_DATA) docs/dbcoord-run.1 '$(DESTDIR)$(mandir)/man1/'
+
+uninstall: uninstall-man
+uninstall-man:
+	rm -f '$(DESTDIR)$(mandir)/man1/dbcoord-run.1'
+
+.PHONY: install-man uninstall-man
 
 endif

@@ -44,9 +44,7 @@ class Installation:
         umask = os.umask(0o022)
         try:
             self._mirror_server()
-            self._copy_sources()
-            self.make(f"-j{os.cpu_count()}", "all")
-            self.make("install", f"DESTDIR={self.root}")
+            self.install()
         except BaseException:
             self.__exit__()
             raise
@@ -56,6 +54,11 @@ class Installation:
 
     def __exit__(self, *_: object) -> None:
         shutil.rmtree(self.root)
+
+    def install(self) -> None:
+        self._copy_sources()
+        self.make(f"-j{os.cpu_count()}", "all")
+        self.make("install", f"DESTDIR={self.root}")
 
     def make(self, *args: str, env: Optional[dict[str, str]] = None) -> str:
         """Run make in the build directory, and return what it printed."""
@@ -79,6 +82,8 @@ class Installation:
             _link_contents(Path(self._ask(option)), self._private(option))
         (self.sharedir / "extension").unlink()
         _link_contents(Path(self._ask("sharedir"), "extension"), self.sharedir / "extension")
+        # Through this link, the manual page would be installed in the original.
+        self._private("mandir").unlink(missing_ok=True)
         # These resolve links to find their home, so they must be real files.
         for name in ("postgres", "initdb", "pg_ctl", "pg_upgrade"):
             program = self.bindir / name

@@ -1,0 +1,183 @@
+/*
+ * main.c
+ *		dbcoord-run's command line.
+ */
+#include <err.h>
+#include <fcntl.h>
+#include <getopt.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sysexits.h>
+#include <unistd.h>
+
+#include "run.h"
+
+/* The server's own limit; it also keeps our deadline from overflowing. */
+#define MAX_TIMEOUT_MS 1000000000000LL
+
+static const char help[] =
+	"dbcoord-run runs a command while holding a lock in PostgreSQL.\n"
+	"\n"
+	"Usage:\n"
+	"  dbcoord-run [OPTION]... --guard NAME [--] COMMAND [ARGUMENT]...\n"
+	"  dbcoord-run [OPTION]... --lock SCOPE:ID [--] COMMAND [ARGUMENT]...\n"
+	"\n"
+	"Options:\n"
+	"  -g, --guard=NAME       take this migration guard\n"
+	"  -l, --lock=SCOPE:ID    take this lock\n"
+	"  -s, --shared           take the lock in shared mode\n"
+	"  -w, --within=SCOPE:ID  a lock that it lies within; repeat, outermost first\n"
+	"  -t, --timeout=MS       wait this many milliseconds at most (default: no limit)\n"
+	"  -d, --dbname=CONNINFO  database name, connection string or URI\n"
+	"  -q, --quiet            say nothing about waiting or timing out\n"
+	"  -V, --version          show the version, then exit\n"
+	"      --help             show this help, then exit\n"
+	"\n"
+	"The PG* environment variables apply, as they do to psql.\n"
+	"\n"
+	"The exit status is the command's, or 128 plus the signal that killed it, or:\n"
+	"   64  the arguments are wrong\n"
+	"   69  the database cannot be used, or the connection was lost\n"
+	"   71  a system call failed\n"
+	"   75  the lock was not free in time\n"
+	"  126  the command cannot be run\n"
+	"  127  the command was not found\n";
+
+static _Noreturn void
+usage_error(const char *message)
+{
+	if (message)
+		warnx("%s", message);
+	fputs("Try \"dbcoord-run --help\" for more information.\n", stderr);
+	exit(EX_USAGE);
+}
+
+static int64_t
+parse_timeout(const char *text)
+{
+	char *end;
+	long long value = strtoll(text, &end, 10);
+
+	if (end == text || *end || value < NO_TIMEOUT || value > MAX_TIMEOUT_MS)
+		usage_error("--timeout takes whole milliseconds, or -1 for no limit");
+	return value;
+}
+
+/* The server checks the rest of a name. */
+static const char *
+parse_lock_name(const char *text)
+{
+	if (!strchr(text, ':'))
+		usage_error("a lock's name has the form SCOPE:ID");
+	return text;
+}
+
+static Options
+parse_options(int argc, char **argv)
+{
+	static const struct option long_options[] = {
+		{"guard", required_argument, NULL, 'g'},
+		{"lock", required_argument, NULL, 'l'},
+		{"shared", no_argument, NULL, 's'},
+		{"within", required_argument, NULL, 'w'},
+		{"timeout", required_argument, NULL, 't'},
+		{"dbname", required_argument, NULL, 'd'},
+		{"quiet", no_argument, NULL, 'q'},
+		{"version", no_argument, NULL, 'V'},
+		{"help", no_argument, NULL, 'H'},
+		{NULL, 0, NULL, 0},
+	};
+	Options options = {.timeout_ms = NO_TIMEOUT};
+	int nlocks = 0;
+	int nwithin = 0;
+	int c;
+
+	/* "+" stops at the command, whose options are its own. */
+	while ((c = getopt_long(argc, argv, "+g:l:sw:t:d:qV", long_options,
+							NULL)) != -1)
+	{
+		switch (c)
+		{
+			case 'g':
+				options.guard = optarg;
+				nlocks++;
+				break;
+			case 'l':
+				options.lock = parse_lock_name(optarg);
+				nlocks++;
+				break;
+			case 's':
+				options.shared = true;
+				break;
+			case 'w':
+				if (nwithin == MAX_WITHIN)
+					usage_error("too many --within options");
+				options.within[nwithin++] = parse_lock_name(optarg);
+				break;
+			case 't':
+				options.timeout_ms = parse_timeout(optarg);
+				break;
+			case 'd':
+				options.dbname = optarg;
+				break;
+			case 'q':
+				options.quiet = true;
+				break;
+			case 'V':
+				puts("dbcoord-run " VERSION_STRING);
+				exit(EXIT_SUCCESS);
+			case 'H':
+				fputs(help, stdout);
+				exit(EXIT_SUCCESS);
+			default:
+				usage_error(NULL); /* getopt_long has said why */
+		}
+	}
+
+	if (nlocks != 1)
+		usage_error("exactly one --guard or --lock is required");
+	if (options.guard && (options.shared || nwithin > 0))
+		usage_error("--shared and --within go with --lock only");
+	if (optind == argc)
+		usage_error("no command was given");
+	options.command = argv + optind;
+	return options;
+}
+
+/*
+ * If we were started with stderr closed, the connection could take its number
+ * and our messages would go to the server.  The command finds it closed still.
+ */
+static void
+reserve_standard_descriptors(void)
+{
+	int fd;
+
+	do
+		fd = open("/dev/null", O_RDWR | O_CLOEXEC);
+	while (fd >= 0 && fd <= STDERR_FILENO);
+	if (fd >= 0)
+		close(fd);
+}
+
+int
+main(int argc, char **argv)
+{
+	Options options = parse_options(argc, argv);
+	bool lock_lost;
+	int status;
+
+	reserve_standard_descriptors();
+	exit_on_signals();
+
+	session_acquire(&options);
+	status = run_command(options.command, &lock_lost);
+	if (lock_lost)
+		return EX_UNAVAILABLE;
+
+	/* Success must mean that the lock was held to the end. */
+	if (!session_release(&options) && status == EXIT_SUCCESS)
+		return EX_UNAVAILABLE;
+	return status;
+}
