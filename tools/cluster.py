@@ -127,9 +127,9 @@ class Cluster:
         return env
 
     def run(self, program: str, *args: Argument, dbname: str = "postgres",
-            user: str = "postgres", **popen: Any) -> str:
+            role: str = "postgres", **popen: Any) -> str:
         """Run one of PostgreSQL's programs against this server, and return its output."""
-        result = subprocess.run([self.program(program), *args], env=self.env(dbname, user),
+        result = subprocess.run([self.program(program), *args], env=self.env(dbname, role),
                                 capture_output=True, text=True, **popen)
         if result.returncode != 0:
             raise RuntimeError(f"{program} failed:\n{result.stdout}{result.stderr}")
