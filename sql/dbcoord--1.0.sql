@@ -108,7 +108,7 @@ COMMENT ON FUNCTION coord_migrate_release IS
     'release the migration guard, and bring back the earlier settings';
 
 CREATE TABLE coord_steps (
-    step    text COLLATE "C" PRIMARY KEY,
+    step    text COLLATE "C" CONSTRAINT coord_steps_pkey PRIMARY KEY,
     done_at timestamptz NOT NULL DEFAULT pg_catalog.clock_timestamp(),
     done_by text NOT NULL DEFAULT CURRENT_USER
 );
@@ -121,8 +121,7 @@ COMMENT ON FUNCTION coord_once IS
     'true to the one transaction that is to do the step';
 
 CREATE FUNCTION coord_step_done(step text)
-RETURNS boolean LANGUAGE C PARALLEL RESTRICTED
-AS 'MODULE_PATHNAME', 'dbcoord_step_done';
+RETURNS boolean LANGUAGE C AS 'MODULE_PATHNAME', 'dbcoord_step_done';
 COMMENT ON FUNCTION coord_step_done IS
     'whether the step is recorded; does not wait for one that is being done';
 
@@ -136,7 +135,7 @@ COMMENT ON SEQUENCE coord_lease_tokens IS 'the source of fencing tokens';
 -- A name is not unique here, so that nobody waits for the sweep of an expired
 -- row.  A lock keeps it to one live row.
 CREATE TABLE coord_lease_store (
-    token       bigint PRIMARY KEY,
+    token       bigint CONSTRAINT coord_lease_store_pkey PRIMARY KEY,
     scope       text COLLATE "C" NOT NULL,
     id          text COLLATE "C" NOT NULL,
     owner       text NOT NULL,
@@ -296,7 +295,7 @@ CREATE FUNCTION coord_events(
     OUT occurred_at timestamptz, OUT event text, OUT datname name,
     OUT scope text, OUT id text, OUT pid integer, OUT application_name text,
     OUT blocked_by integer[], OUT blocker_application_name text,
-    OUT duration interval)
+    OUT duration double precision)
 RETURNS SETOF record LANGUAGE C PARALLEL RESTRICTED
 AS 'MODULE_PATHNAME', 'dbcoord_events_1_0';
 CREATE VIEW coord_events AS SELECT * FROM coord_events();
@@ -311,7 +310,7 @@ CREATE FUNCTION coord_stats_info(
     OUT unnamed_locks bigint, OUT event_capacity integer,
     OUT hot_lock_capacity integer, OUT shared_memory_bytes bigint,
     OUT stats_reset timestamptz)
-RETURNS record LANGUAGE C PARALLEL RESTRICTED
+RETURNS SETOF record LANGUAGE C PARALLEL RESTRICTED ROWS 1
 AS 'MODULE_PATHNAME', 'dbcoord_stats_info_1_0';
 CREATE VIEW coord_stats_info AS SELECT * FROM coord_stats_info();
 COMMENT ON FUNCTION coord_stats_info IS 'the row of the view coord_stats_info';
@@ -324,8 +323,7 @@ COMMENT ON FUNCTION coord_stats_reset IS
 REVOKE ALL ON FUNCTION coord_stats_reset FROM PUBLIC;
 
 CREATE FUNCTION coord_metrics()
-RETURNS text LANGUAGE C PARALLEL RESTRICTED
-AS 'MODULE_PATHNAME', 'dbcoord_metrics';
+RETURNS text LANGUAGE C AS 'MODULE_PATHNAME', 'dbcoord_metrics';
 COMMENT ON FUNCTION coord_metrics IS 'statistics in the Prometheus text format';
 
 --

@@ -1,0 +1,62 @@
+/*
+ * config.c
+ *	  The dbcoord.* settings.
+ *
+ * None may be PGC_POSTMASTER: defining one after start-up is a FATAL error,
+ * and dbcoord need not be preloaded.
+ */
+#include "postgres.h"
+
+#include <limits.h>
+
+#include "base/compat.h"
+#include "base/config.h"
+
+int config_default_timeout = 10000;
+int config_max_waiters = -1;
+int config_max_locks = -1;
+bool config_step_aside = true;
+bool config_pace_ddl = false;
+int config_ddl_max_stall = 500;
+
+void
+config_define(void)
+{
+	DefineCustomIntVariable(
+		"dbcoord.default_timeout",
+		"Sets how long a lock is waited for if neither the call nor a policy says.",
+		"0 does not wait, and -1 waits without limit.", &config_default_timeout,
+		10000, -1, INT_MAX, PGC_USERSET, GUC_UNIT_MS, NULL, NULL, NULL);
+
+	DefineCustomIntVariable(
+		"dbcoord.max_waiters",
+		"Sets how many connections may wait for dbcoord locks at one time.",
+		"Waiters for a migration guard are exempt. -1 means no limit.",
+		&config_max_waiters, -1, -1, INT_MAX, PGC_SUSET, 0, NULL, NULL, NULL);
+
+	DefineCustomIntVariable(
+		"dbcoord.max_locks",
+		"Sets how many locks all connections together may hold beyond max_locks_per_transaction each.",
+		"-1 means half of the server's lock table.", &config_max_locks, -1, -1,
+		INT_MAX, PGC_SUSET, 0, NULL, NULL, NULL);
+
+	DefineCustomBoolVariable(
+		"dbcoord.step_aside",
+		"Lets concurrent index builds ignore a connection that waits for a migration guard.",
+		"When off, the waiter fails if the guard's holder waits for it.",
+		&config_step_aside, true, PGC_USERSET, 0, NULL, NULL, NULL);
+
+	DefineCustomBoolVariable(
+		"dbcoord.pace_ddl",
+		"Keeps DDL that waits for a table lock from stalling other traffic.",
+		"A migration guard turns it on.", &config_pace_ddl, false, PGC_USERSET,
+		0, NULL, NULL, NULL);
+
+	DefineCustomIntVariable(
+		"dbcoord.ddl_max_stall",
+		"Sets how long the lock waits of paced DDL may hold up others.", NULL,
+		&config_ddl_max_stall, 500, 1, INT_MAX, PGC_USERSET, GUC_UNIT_MS, NULL,
+		NULL, NULL);
+
+	MarkGUCPrefixReserved("dbcoord");
+}

@@ -1,0 +1,101 @@
+/*
+ * activity.c
+ *	  Who the other connections are, and what the caller may know of them.
+ */
+#include "postgres.h"
+
+#include "catalog/pg_authid.h"
+#include "miscadmin.h"
+
+#include "base/compat.h"
+#include "server/activity.h"
+
+static int
+compare_pids(const void *a, const void *b)
+{
+	return ((const Activity *) a)->pid - ((const Activity *) b)->pid;
+}
+
+/*
+ * The server keeps its first copy of this data until the transaction ends.
+ * We want a fresh one, and must not leave ours to be the caller's.
+ */
+Roster *
+roster_read(void)
+{
+	Roster *roster;
+	int count;
+
+	pgstat_clear_backend_activity_snapshot();
+	count = pgstat_fetch_stat_numbackends();
+	roster = palloc(offsetof(Roster, entries) + count * sizeof(Activity));
+	roster->count = count;
+	for (int i = 0; i < count; i++)
+	{
+		const PgBackendStatus *status = &local_beentry(i + 1)->backendStatus;
+		Activity *activity = &roster->entries[i];
+
+		activity->pid = status->st_procpid;
+		activity->role = status->st_userid;
+		activity->state = status->st_state;
+		activity->xact_start = status->st_xact_start_timestamp;
+		strlcpy(activity->application, status->st_appname, NAMEDATALEN);
+	}
+	pgstat_clear_backend_activity_snapshot();
+
+	qsort(roster->entries, count, sizeof(Activity), compare_pids);
+	return roster;
+}
+
+const Activity *
+roster_find(const Roster *roster, int pid)
+{
+	Activity key;
+
+	key.pid = pid;
+	return bsearch(&key, roster->entries, roster->count, sizeof(Activity),
+				   compare_pids);
+}
+
+/* As pg_stat_activity words it; NULL if there is none. */
+const char *
+activity_state_text(const Activity *activity)
+{
+	switch (activity->state)
+	{
+		case STATE_IDLE:
+			return "idle";
+		case STATE_RUNNING:
+			return "active";
+		case STATE_IDLEINTRANSACTION:
+			return "idle in transaction";
+		case STATE_FASTPATH:
+			return "fastpath function call";
+		case STATE_IDLEINTRANSACTION_ABORTED:
+			return "idle in transaction (aborted)";
+		case STATE_DISABLED:
+			return "disabled";
+		default:
+			return NULL;
+	}
+}
+
+static bool
+may_see_all(void)
+{
+	return has_privs_of_role(GetUserId(), ROLE_PG_READ_ALL_STATS);
+}
+
+/* May the caller see what this role locks and runs? */
+bool
+may_see_role(Oid role)
+{
+	return may_see_all() || has_privs_of_role(GetUserId(), role);
+}
+
+/* InvalidOid stands for what belongs to no one database. */
+bool
+may_see_database(Oid database)
+{
+	return database == MyDatabaseId || !OidIsValid(database) || may_see_all();
+}

@@ -1,0 +1,33 @@
+/*
+ * activity.h
+ *	  Who the other connections are, and what the caller may know of them.
+ */
+#ifndef DBCOORD_ACTIVITY_H
+#define DBCOORD_ACTIVITY_H
+
+#include "utils/backend_status.h"
+
+/* A connection's row of pg_stat_activity, in part. */
+typedef struct Activity
+{
+	int pid;
+	Oid role;
+	BackendState state;
+	TimestampTz xact_start; /* 0 outside a transaction */
+	char application[NAMEDATALEN];
+} Activity;
+
+typedef struct Roster
+{
+	int count;
+	Activity entries[FLEXIBLE_ARRAY_MEMBER]; /* by pid */
+} Roster;
+
+extern Roster *roster_read(void);
+extern const Activity *roster_find(const Roster *roster, int pid);
+extern const char *activity_state_text(const Activity *activity);
+
+extern bool may_see_role(Oid role);
+extern bool may_see_database(Oid database);
+
+#endif /* DBCOORD_ACTIVITY_H */

@@ -1,0 +1,283 @@
+/*
+ * lockmgr.c
+ *	  Looking into PostgreSQL's lock tables.
+ *
+ * The server's own ways to find a lock's holders do not fit: GetLockConflicts
+ * misses idle session holders, and GetLockStatusData stops every partition.
+ * So we walk the lists that lock.h and proc.h declare, under the shared lock
+ * of one partition at a time.  Nothing here writes to them.
+ *
+ * Fast-path locks are not in those lists.  They matter only to a strong
+ * request for a relation, and that request has moved them there.
+ */
+#include "postgres.h"
+
+#include "access/twophase.h"
+#include "miscadmin.h"
+
+#include "base/compat.h"
+#include "base/name.h"
+#include "server/lockmgr.h"
+
+/* Take a lock if that needs no wait. */
+bool
+lockmgr_try(LockRef *lock)
+{
+	LOCALLOCK *local;
+
+	if (lock_acquire(&lock->tag, lock->mode, lock->session, true, &local) ==
+		LOCKACQUIRE_NOT_AVAIL)
+		return false;
+	lock->local = local;
+	return true;
+}
+
+/*
+ * Does this backend still have the lock, at any level?  Safe in a signal
+ * handler.
+ *
+ * The entry may have been removed since the grant.  Reading it is harmless, as
+ * dynahash never frees an entry: either it has been reused for another tag, or
+ * it is as RemoveLocalLock left it, with no owners.
+ */
+bool
+lockmgr_still_held(const LockRef *lock)
+{
+	const LOCALLOCK *local = lock->local;
+
+	return local != NULL && local->numLockOwners > 0 &&
+		   local->tag.mode == lock->mode &&
+		   tag_equal(&local->tag.lock, &lock->tag);
+}
+
+/* How often the server thinks that we hold it, at this LockRef's level. */
+int64
+lockmgr_hold_count(const LockRef *lock)
+{
+	int64 count = 0;
+
+	if (!lockmgr_still_held(lock))
+		return 0;
+
+	for (int i = 0; i < lock->local->numLockOwners; i++)
+	{
+		const LOCALLOCKOWNER *owner = &lock->local->lockOwners[i];
+
+		if ((owner->owner == NULL) == lock->session)
+			count += owner->nLocks;
+	}
+	return count;
+}
+
+bool
+lockmgr_held_in_any_mode(const LOCKTAG *tag)
+{
+	for (LOCKMODE mode = AccessShareLock; mode <= AccessExclusiveLock; mode++)
+	{
+		if (lock_held_by_me(tag, mode))
+			return true;
+	}
+	return false;
+}
+
+/*
+ * What a process is queued for.  This takes no lock, so it is safe in a signal
+ * handler, and about another process the answer may be out of date.
+ */
+bool
+lockmgr_awaited(PGPROC *proc, LOCKTAG *tag, LOCKMODE *mode)
+{
+	const LOCK *lock = ((volatile PGPROC *) proc)->waitLock;
+
+	if (lock == NULL)
+		return false;
+	*tag = lock->tag;
+	*mode = proc->waitLockMode;
+	return true;
+}
+
+/* Stop all grants and releases of a tag, until the result is released. */
+LWLock *
+lockmgr_freeze(const LOCKTAG *tag)
+{
+	LWLock *partition = LockHashPartitionLock(LockTagHashCode(tag));
+
+	LWLockAcquire(partition, LW_SHARED);
+	return partition;
+}
+
+static PROCLOCK *
+find_proclock(PGPROC *proc, const LOCKTAG *tag, int partition)
+{
+	dlist_iter iter;
+
+	shared_list_foreach(iter, proc->myProcLocks[partition])
+	{
+		PROCLOCK *proclock = shared_list_item(PROCLOCK, procLink, iter);
+
+		if (tag_equal(&proclock->tag.myLock->tag, tag))
+			return proclock;
+	}
+	return NULL;
+}
+
+/* Does a process hold or await this mode of a frozen tag? */
+bool
+lockmgr_involves(PGPROC *proc, const LOCKTAG *tag, LOCKMODE mode)
+{
+	PROCLOCK *proclock =
+		find_proclock(proc, tag, LockHashPartition(LockTagHashCode(tag)));
+
+	if (proclock == NULL)
+		return false;
+	return (proclock->holdMask & LOCKBIT_ON(mode)) != 0 ||
+		   (proc->waitProcLock == proclock && proc->waitLockMode == mode);
+}
+
+/* The lock table is private to lock.c: reach a frozen tag through its users. */
+static LOCK *
+find_lock(const LOCKTAG *tag, PGPROC *requester)
+{
+	LOCK *awaited = ((volatile PGPROC *) requester)->waitLock;
+	int partition = LockHashPartition(LockTagHashCode(tag));
+
+	if (awaited != NULL && tag_equal(&awaited->tag, tag))
+		return awaited;
+
+	for (int number = 0; number < lockmgr_proc_count(); number++)
+	{
+		PROCLOCK *proclock =
+			find_proclock(proc_by_number(number), tag, partition);
+
+		if (proclock != NULL)
+			return proclock->tag.myLock;
+	}
+	return NULL;
+}
+
+static PGPROC *
+group_leader(PGPROC *proc)
+{
+	PGPROC *leader = ((volatile PGPROC *) proc)->lockGroupLeader;
+
+	return leader != NULL ? leader : proc;
+}
+
+/* As in pg_blocking_pids, a parallel query's leader stands for its workers. */
+static List *
+add_blocker(List *blockers, PGPROC *proc, PGPROC *requester, bool holds)
+{
+	Blocker *blocker;
+
+	proc = group_leader(proc);
+	if (proc == group_leader(requester))
+		return blockers;
+
+	blocker = palloc(sizeof(Blocker));
+	blocker->number = proc_number(proc);
+	blocker->pid = proc->pid;
+	blocker->xid = proc->xid;
+	blocker->lxid = proc_lxid(proc);
+	blocker->holds = holds;
+	blocker->cancellable = (proc->statusFlags & PROC_IS_AUTOVACUUM) &&
+						   !(proc->statusFlags & PROC_VACUUM_FOR_WRAPAROUND);
+	return lappend(blockers, blocker);
+}
+
+static List *
+collect_blockers(const LOCKTAG *tag, LOCKMODE mode, PGPROC *requester,
+				 bool with_queue)
+{
+	LWLock *partition = lockmgr_freeze(tag);
+	LOCK *lock = find_lock(tag, requester);
+	List *blockers = NIL;
+	LOCKMASK conflicts;
+	dlist_iter iter;
+
+	if (lock == NULL)
+	{
+		LWLockRelease(partition);
+		return NIL;
+	}
+
+	conflicts = GetLocksMethodTable(lock)->conflictTab[mode];
+	shared_list_foreach(iter, lock->procLocks)
+	{
+		PROCLOCK *proclock = shared_list_item(PROCLOCK, lockLink, iter);
+
+		if (proclock->holdMask & conflicts)
+			blockers =
+				add_blocker(blockers, proclock->tag.myProc, requester, true);
+	}
+
+	shared_list_foreach(iter, lock->waitProcs)
+	{
+		PGPROC *ahead = shared_list_item(PGPROC, links, iter);
+
+		if (!with_queue || ahead == requester)
+			break;
+		if ((LOCKBIT_ON(ahead->waitLockMode) & conflicts) &&
+			!(ahead->waitProcLock->holdMask & conflicts))
+			blockers = add_blocker(blockers, ahead, requester, false);
+	}
+
+	LWLockRelease(partition);
+	return blockers;
+}
+
+/*
+ * The Blockers of a request: first conflicting holders, then conflicting
+ * waiters ahead of the requester, which need not be in the queue.
+ */
+List *
+lockmgr_blockers(const LOCKTAG *tag, LOCKMODE mode, PGPROC *requester)
+{
+	return collect_blockers(tag, mode, requester, true);
+}
+
+/* Only the Blockers that hold the lock against a request of ours. */
+List *
+lockmgr_holders(const LOCKTAG *tag, LOCKMODE mode)
+{
+	return collect_blockers(tag, mode, MyProc, false);
+}
+
+/* The OIDs of the relations whose writers must wait for this backend. */
+List *
+lockmgr_my_write_blocking_relations(void)
+{
+	List *relations = NIL;
+
+	for (int i = 0; i < NUM_LOCK_PARTITIONS; i++)
+	{
+		dlist_iter iter;
+
+		LWLockAcquire(LockHashPartitionLockByIndex(i), LW_SHARED);
+		shared_list_foreach(iter, MyProc->myProcLocks[i])
+		{
+			PROCLOCK *proclock = shared_list_item(PROCLOCK, procLink, iter);
+			LOCK *lock = proclock->tag.myLock;
+
+			if (lock->tag.locktag_type == LOCKTAG_RELATION &&
+				(proclock->holdMask &
+				 GetLocksMethodTable(lock)->conflictTab[RowExclusiveLock]))
+				relations = lappend_oid(relations, lock->tag.locktag_field2);
+		}
+		LWLockRelease(LockHashPartitionLockByIndex(i));
+	}
+	return relations;
+}
+
+/* In allProcs, the stand-ins of prepared transactions follow the processes. */
+int
+lockmgr_proc_count(void)
+{
+	return (int) ProcGlobal->allProcCount + max_prepared_xacts;
+}
+
+/* The number of locks that the server has made room for. */
+int64
+lockmgr_table_size(void)
+{
+	return (int64) max_locks_per_xact * (MaxBackends + max_prepared_xacts);
+}

@@ -1,0 +1,48 @@
+/*
+ * lockmgr.h
+ *	  Looking into PostgreSQL's lock tables.
+ */
+#ifndef DBCOORD_LOCKMGR_H
+#define DBCOORD_LOCKMGR_H
+
+#include "nodes/pg_list.h"
+#include "storage/proc.h"
+
+/* A lock that this backend takes, and its entry in the local lock table. */
+typedef struct LockRef
+{
+	LOCKTAG tag;
+	LOCKMODE mode;
+	bool session;
+	LOCALLOCK *local; /* as of the last grant */
+} LockRef;
+
+/* A process or prepared transaction in the way of a request. */
+typedef struct Blocker
+{
+	int number;				 /* see proc_number() */
+	int pid;				 /* 0 for a prepared transaction */
+	TransactionId xid;		 /* of a prepared transaction */
+	LocalTransactionId lxid; /* tells its transactions apart */
+	bool holds;				 /* else it is ahead in the queue */
+	bool cancellable;		 /* an autovacuum that gives way to a waiter */
+} Blocker;
+
+extern bool lockmgr_try(LockRef *lock);
+extern bool lockmgr_still_held(const LockRef *lock);
+extern int64 lockmgr_hold_count(const LockRef *lock);
+extern bool lockmgr_held_in_any_mode(const LOCKTAG *tag);
+
+extern bool lockmgr_awaited(PGPROC *proc, LOCKTAG *tag, LOCKMODE *mode);
+extern List *lockmgr_blockers(const LOCKTAG *tag, LOCKMODE mode,
+							  PGPROC *requester);
+extern List *lockmgr_holders(const LOCKTAG *tag, LOCKMODE mode);
+extern List *lockmgr_my_write_blocking_relations(void);
+
+extern LWLock *lockmgr_freeze(const LOCKTAG *tag);
+extern bool lockmgr_involves(PGPROC *proc, const LOCKTAG *tag, LOCKMODE mode);
+
+extern int lockmgr_proc_count(void);
+extern int64 lockmgr_table_size(void);
+
+#endif /* DBCOORD_LOCKMGR_H */

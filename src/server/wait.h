@@ -1,0 +1,15 @@
+/*
+ * wait.h
+ *	  Taking one lock from the server, at once or by a deadline.
+ */
+#ifndef DBCOORD_WAIT_H
+#define DBCOORD_WAIT_H
+
+#include "base/duration.h"
+#include "server/lockmgr.h"
+
+extern bool try_for_lock(LockRef *lock);
+extern bool wait_for_lock(LockRef *lock, TimestampTz deadline);
+extern void wait_briefly(Duration duration);
+
+#endif /* DBCOORD_WAIT_H */
