@@ -1,0 +1,178 @@
+/*
+ * acquire.c
+ *	  The one path by which every lock is taken.
+ *
+ * A request's steps are taken in order under one deadline, all or none.  Each
+ * is tried first, and only a step that must wait pays for more.
+ */
+#include "postgres.h"
+
+#include "access/xlog.h"
+#include "miscadmin.h"
+
+#include "core/acquire.h"
+#include "server/wait.h"
+
+/* Advisory locks are not replicated. */
+void
+refuse_on_standby(const char *what)
+{
+	if (RecoveryInProgress())
+		ereport(ERROR, errcode(ERRCODE_READ_ONLY_SQL_TRANSACTION),
+				errmsg("cannot take %s on a standby", what),
+				errdetail("It would exclude nobody on the primary."),
+				errhint("Connect to the primary."));
+}
+
+/* Begin an empty request, with room for its steps. */
+void
+request_init(Request *request, Utf8 scope, LockStep *steps, bool session,
+			 Duration timeout)
+{
+	request->scope = scope;
+	request->steps = steps;
+	request->nsteps = 0;
+	request->session = session;
+	request->timeout = timeout;
+	request->policy = no_policy;
+	request->guard_wait = NULL;
+}
+
+void
+request_add(Request *request, const LockName *name, LOCKTAG tag, LOCKMODE mode,
+			bool escort)
+{
+	request->steps[request->nsteps++] =
+		(LockStep){tag, mode, escort, *name, NULL};
+}
+
+/* Begin a request for one lock in a scope of our own. */
+void
+request_one(Request *request, LockStep *step, const char *scope, Utf8 id,
+			LOCKMODE mode, bool session, Duration timeout)
+{
+	LockName name = {utf8_from_cstring(scope), id};
+
+	request_init(request, name.scope, step, session, timeout);
+	request_add(request, &name, tag_from_key(name_key(&name)), mode, false);
+}
+
+/* A deadlock or a cancel would otherwise name the lock by its key alone. */
+static void
+wait_context(void *name)
+{
+	errcontext("while waiting for lock %s", (const char *) name);
+}
+
+static Outcome
+wait_in_queue(const LockStep *step, TimestampTz deadline)
+{
+	ErrorContextCallback callback = {error_context_stack, wait_context,
+									 name_quoted(&step->name)};
+	bool granted;
+
+	error_context_stack = &callback;
+	granted = wait_for_lock(&step->hold->lock, deadline);
+	error_context_stack = callback.previous;
+	return granted ? OUTCOME_GRANTED : OUTCOME_TIMEOUT;
+}
+
+static pg_noinline Outcome
+contend(Request *request, LockStep *step, TimestampTz started)
+{
+	Episode *episode = &request->episode;
+	TimestampTz deadline = deadline_after(started, request->timeout);
+	bool guard = request->guard_wait != NULL;
+
+	if (!request->contended)
+		episode_begin(episode, guard ? WAITER_GUARD : WAITER_LOCK,
+					  request->scope, started);
+	request->contended = true;
+	episode_blocked(episode, &step->hold->lock, &step->name);
+
+	if (request->timeout == 0)
+		return OUTCOME_BUSY;
+	if (!episode_wait(episode, policy_for(step->name.scope).max_waiters))
+		return OUTCOME_REJECTED;
+	if (guard)
+		return request->guard_wait(request, &step->hold->lock, deadline);
+	return wait_in_queue(step, deadline);
+}
+
+static Outcome
+take_steps(Request *request)
+{
+	TimestampTz started = GetCurrentTimestamp();
+	TimestampTz now = started;
+
+	while (request->ngranted < request->nsteps)
+	{
+		LockStep *step = &request->steps[request->ngranted];
+
+		holds_open(step, request->session);
+		if (!try_for_lock(&step->hold->lock))
+		{
+			Outcome outcome = contend(request, step, started);
+
+			if (outcome != OUTCOME_GRANTED)
+				return outcome;
+			now = GetCurrentTimestamp();
+		}
+		holds_granted(step->hold, now);
+		request->ngranted++;
+
+		/* A cancel that raced the grant must find the call still undoable. */
+		CHECK_FOR_INTERRUPTS();
+	}
+
+	holds_claim(request->steps, request->nsteps, &request->policy, now);
+	return OUTCOME_GRANTED;
+}
+
+static int
+count_claims(const Request *request)
+{
+	int claims = 0;
+
+	for (int i = 0; i < request->nsteps; i++)
+		claims += !request->steps[i].escort;
+	return claims;
+}
+
+/*
+ * Take all of a request's locks.  Unless the result is OUTCOME_GRANTED, and
+ * also after an error, nothing more is held than before.
+ */
+Outcome
+acquire(Request *request)
+{
+	MemoryContext context = CurrentMemoryContext;
+	Outcome outcome;
+
+	shmem_attach_if_possible();
+	holds_reconcile();
+	request->ngranted = 0;
+	request->contended = false;
+
+	PG_TRY();
+	{
+		outcome = take_steps(request);
+	}
+	PG_CATCH();
+	{
+		MemoryContextSwitchTo(context);
+		holds_abandon(request->steps, request->nsteps, request->ngranted);
+		if (request->contended)
+			episode_catch(&request->episode);
+		PG_RE_THROW();
+	}
+	PG_END_TRY();
+
+	if (outcome == OUTCOME_GRANTED)
+		stats_count_acquired(request->scope, count_claims(request));
+	else
+		holds_abandon(request->steps, request->nsteps, request->ngranted);
+	if (request->contended)
+		episode_end(&request->episode, outcome);
+	return outcome;
+}

@@ -1,0 +1,29 @@
+/*
+ * holdlimit.h
+ *	  Ending a connection that holds a lock for too long.
+ */
+#ifndef DBCOORD_HOLDLIMIT_H
+#define DBCOORD_HOLDLIMIT_H
+
+#include "lib/ilist.h"
+
+#include "server/lockmgr.h"
+#include "state/board.h"
+
+/* Part of a hold.  It is being watched if posting is not NULL. */
+typedef struct HoldLimit
+{
+	dlist_node node;
+	const LockRef *lock;
+	const Posting *posting;
+	Duration limit;
+} HoldLimit;
+
+extern void holdlimit_prepare(void);
+extern void holdlimit_watch(HoldLimit *watch, const LockRef *lock,
+							const Posting *posting, Duration limit);
+extern void holdlimit_unwatch(HoldLimit *watch);
+extern void holdlimit_explain(ErrorData *error);
+extern void holdlimit_at_exit(void);
+
+#endif /* DBCOORD_HOLDLIMIT_H */

@@ -1,0 +1,50 @@
+/*
+ * waiters.h
+ *	  Who waits in dbcoord, and how many may.
+ */
+#ifndef DBCOORD_WAITERS_H
+#define DBCOORD_WAITERS_H
+
+#include "base/duration.h"
+#include "base/name.h"
+#include "server/shmem.h"
+
+typedef enum WaiterKind
+{
+	WAITER_NONE,
+	WAITER_LOCK, /* the only kind that limits apply to */
+	WAITER_GUARD,
+	WAITER_DDL,		   /* out of the queue, between two attempts */
+	WAITER_DDL_ATTEMPT /* waits only while the server has it queued */
+} WaiterKind;
+
+typedef struct Waiter
+{
+	WaiterKind kind;
+	int number; /* see proc_number() */
+	int pid;
+	Oid database;
+	Oid role;
+	LOCKTAG tag;
+	LOCKMODE mode;
+	bool session;
+	TimestampTz since;
+	Label label;						  /* of the awaited lock */
+	char call_scope[MAX_SCOPE_BYTES + 1]; /* where the wait is counted */
+} Waiter;
+
+typedef enum Admission
+{
+	ADMITTED,
+	LOCK_QUEUE_FULL,
+	SERVER_QUEUE_FULL
+} Admission;
+
+extern const SharedPart waiters_part;
+
+extern Admission waiters_enter(const Waiter *waiter, int max_for_lock);
+extern bool waiters_leave(Waiter *was);
+extern bool waiters_find(int number, Waiter *result);
+extern Waiter *waiters_read(int *count);
+
+#endif /* DBCOORD_WAITERS_H */
