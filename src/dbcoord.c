@@ -1,0 +1,194 @@
+/*
+ * dbcoord.c
+ *	  Loading the library: every hook and callback, and the order of their work.
+ *
+ * All of it must work when the library is loaded in the middle of a statement,
+ * and must cost next to nothing on a connection that holds no lock.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "catalog/objectaccess.h"
+#include "fmgr.h"
+#include "utils/fmgroids.h"
+#include "utils/inval.h"
+#include "utils/resowner.h"
+
+#include "base/compat.h"
+#include "base/config.h"
+#include "core/episode.h"
+#include "core/holds.h"
+#include "features/guard_settings.h"
+#include "features/lease_commit.h"
+#include "features/pace.h"
+#include "state/budget.h"
+#include "state/hotlocks.h"
+
+PG_MODULE_MAGIC;
+
+extern PGDLLEXPORT void _PG_init(void);
+
+static const SharedPart *const shared_parts[] = {
+	&board_part,	&budget_part, &waiters_part,	 &stats_part,
+	&hotlocks_part, &events_part, &lease_bells_part,
+};
+
+static ExecutorRun_hook_type next_executor_run;
+static ProcessUtility_hook_type next_process_utility;
+static object_access_hook_type next_object_access;
+static emit_log_hook_type next_emit_log;
+
+/* The statement may have released locks or reset settings behind our back. */
+static void
+after_statement(void)
+{
+	if (IsInParallelMode())
+		return;
+	holds_reconcile();
+	guard_settings_follow();
+	guard_settings_refresh();
+}
+
+static void
+on_executor_run(EXECUTOR_RUN_PARAMS)
+{
+	next_executor_run(EXECUTOR_RUN_ARGS);
+	after_statement();
+}
+
+static bool
+discards_all(const Node *node)
+{
+	return IsA(node, DiscardStmt) &&
+		   ((const DiscardStmt *) node)->target == DISCARD_ALL;
+}
+
+static bool
+resets_all(const Node *node)
+{
+	return IsA(node, VariableSetStmt) &&
+		   ((const VariableSetStmt *) node)->kind == VAR_RESET_ALL;
+}
+
+static void
+on_process_utility(PlannedStmt *statement, const char *query,
+				   bool read_only_tree, ProcessUtilityContext context,
+				   ParamListInfo params, QueryEnvironment *environment,
+				   DestReceiver *dest, QueryCompletion *completion)
+{
+	const UtilityCall call = {next_process_utility, statement, query,
+							  read_only_tree,		context,   params,
+							  environment,			dest,	   completion};
+	const Node *node = statement->utilityStmt;
+	bool discard = discards_all(node);
+	bool reset = discard || resets_all(node);
+
+	/* These also run in an aborted transaction, and have callbacks of their
+	 * own. */
+	if (IsA(node, TransactionStmt))
+	{
+		utility_run(&call);
+		return;
+	}
+
+	/* Note what a rollback has uncovered, before a SET can hide it. */
+	if (IsA(node, VariableSetStmt))
+		guard_settings_refresh();
+	if (discard)
+		holds_doubt();
+
+	if (config_pace_ddl)
+		pace_statement(&call);
+	else
+		utility_run(&call);
+
+	if (reset)
+		guard_settings_after_reset_all();
+	after_statement();
+}
+
+/* The executor reports each function when it first prepares to call it. */
+static void
+on_object_access(ObjectAccessType access, Oid class, Oid object, int sub,
+				 void *arg)
+{
+	if (access == OAT_FUNCTION_EXECUTE &&
+		(object == F_PG_ADVISORY_UNLOCK_INT8 ||
+		 object == F_PG_ADVISORY_UNLOCK_INT4_INT4 ||
+		 object == F_PG_ADVISORY_UNLOCK_SHARED_INT8 ||
+		 object == F_PG_ADVISORY_UNLOCK_SHARED_INT4_INT4 ||
+		 object == F_PG_ADVISORY_UNLOCK_ALL))
+		holds_doubt();
+
+	if (next_object_access != NULL)
+		next_object_access(access, class, object, sub, arg);
+}
+
+static void
+on_emit_log(ErrorData *error)
+{
+	holdlimit_explain(error);
+	if (next_emit_log != NULL)
+		next_emit_log(error);
+}
+
+static void
+on_transaction_event(XactEvent event, void *arg)
+{
+	if (event == XACT_EVENT_PRE_COMMIT)
+		lease_before_commit();
+}
+
+/* Unlike the transaction callbacks, this runs once the locks are released. */
+static void
+on_resource_release(ResourceReleasePhase phase, bool commit, bool top_level,
+					void *arg)
+{
+	if (phase != RESOURCE_RELEASE_AFTER_LOCKS)
+		return;
+
+	if (top_level && CurrentResourceOwner == TopTransactionResourceOwner)
+	{
+		holds_after_transaction();
+		guard_settings_follow();
+		lease_after_transaction();
+	}
+	else if (!commit && !top_level &&
+			 CurrentResourceOwner == CurTransactionResourceOwner &&
+			 IsSubTransaction())
+	{
+		holds_after_subabort(GetCurrentSubTransactionId());
+		guard_settings_follow();
+	}
+}
+
+static void
+on_exit_with_shared_memory(void)
+{
+	episode_at_exit();
+	holdlimit_at_exit();
+	holds_at_exit();
+}
+
+void
+_PG_init(void)
+{
+	config_define();
+	shmem_define(shared_parts, lengthof(shared_parts),
+				 on_exit_with_shared_memory);
+
+	next_executor_run =
+		ExecutorRun_hook ? ExecutorRun_hook : standard_ExecutorRun;
+	ExecutorRun_hook = on_executor_run;
+	next_process_utility =
+		ProcessUtility_hook ? ProcessUtility_hook : standard_ProcessUtility;
+	ProcessUtility_hook = on_process_utility;
+	next_object_access = object_access_hook;
+	object_access_hook = on_object_access;
+	next_emit_log = emit_log_hook;
+	emit_log_hook = on_emit_log;
+
+	RegisterXactCallback(on_transaction_event, NULL);
+	RegisterResourceReleaseCallback(on_resource_release, NULL);
+	CacheRegisterRelcacheCallback(policy_invalidate, 0);
+}

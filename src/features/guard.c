@@ -1,0 +1,239 @@
+/*
+ * guard.c
+ *	  coord_migrate_guard and its relatives.
+ */
+#include "postgres.h"
+
+#include <limits.h>
+
+#include "executor/spi.h"
+#include "miscadmin.h"
+#include "nodes/parsenodes.h"
+#include "tcop/tcopprot.h"
+
+#include "base/args.h"
+#include "base/compat.h"
+#include "core/report.h"
+#include "features/guard_settings.h"
+#include "features/guard_wait.h"
+
+/* The procedure has no "session", so its legacy key comes one sooner. */
+enum
+{
+	ARG_NAME,
+	ARG_TIMEOUT,
+	ARG_LOCK_TIMEOUT,
+	ARG_STATEMENT_TIMEOUT,
+	ARG_SESSION,
+	ARG_LEGACY
+};
+
+#define DEFAULT_LOCK_TIMEOUT 3000
+
+typedef enum GuardForm
+{
+	FORM_FUNCTION,
+	FORM_TRY,
+	FORM_PROCEDURE
+} GuardForm;
+
+/* The value for one of the server's timeout settings, where 0 means none. */
+static int
+arg_setting(FunctionCallInfo fcinfo, int n, int if_null, const char *what)
+{
+	double ms;
+
+	if (PG_ARGISNULL(n))
+		return if_null;
+
+	ms = PG_GETARG_FLOAT8(n);
+	if (isnan(ms) || ms < 0 || ms > INT_MAX)
+		ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+				errmsg("%s must be between 0 and %d", what, INT_MAX),
+				errhint("0 means no limit."));
+	return (int) ceil(ms);
+}
+
+static void
+read_arguments(FunctionCallInfo fcinfo, GuardForm form, GuardRequest *guard,
+			   GuardTerms *terms)
+{
+	Utf8 name = arg_word(fcinfo, ARG_NAME, "name");
+	LockName legacy;
+	LOCKTAG legacy_tag;
+
+	guard->fcinfo = fcinfo;
+	guard->commits = form == FORM_PROCEDURE;
+	if (!guard->commits)
+		arg_require(fcinfo, ARG_SESSION, "session");
+
+	terms->session = guard->commits || PG_GETARG_BOOL(ARG_SESSION);
+	terms->lock_timeout = arg_setting(fcinfo, ARG_LOCK_TIMEOUT,
+									  DEFAULT_LOCK_TIMEOUT, "lock_timeout_ms");
+	terms->statement_timeout =
+		arg_setting(fcinfo, ARG_STATEMENT_TIMEOUT, 0, "statement_timeout_ms");
+
+	request_one(&guard->request, guard->steps, SCOPE_GUARD, name,
+				MODE_EXCLUSIVE, terms->session,
+				arg_timeout(fcinfo, ARG_TIMEOUT,
+							form == FORM_TRY ? 0 : FOREVER));
+	terms->tag = guard->steps[0].tag;
+
+	/* Last and exclusively, or waiters would keep it from the holder's tool. */
+	if (arg_legacy(fcinfo, guard->commits ? ARG_SESSION : ARG_LEGACY, &legacy,
+				   &legacy_tag) &&
+		!tag_equal(&legacy_tag, &terms->tag))
+		request_add(&guard->request, &legacy, legacy_tag, MODE_EXCLUSIVE, true);
+}
+
+/* Bring the ledger and the settings up to date, and find a session guard. */
+static Hold *
+find_session_guard(const LOCKTAG *tag)
+{
+	Hold *hold;
+
+	holds_reconcile();
+	guard_settings_follow();
+	hold = holds_find(tag, MODE_EXCLUSIVE, true);
+	return hold != NULL && hold->claims > 0 ? hold : NULL;
+}
+
+static void
+report_failure(const GuardRequest *guard, Outcome outcome)
+{
+	const Request *request = &guard->request;
+	const char *subject = guard_describe(&guard->steps[0].name);
+	const char *detail =
+		psprintf("The %s is %s.",
+				 guard_describe(&guard->steps[request->ngranted].name),
+				 describe_refusal(&request->episode));
+
+	if (outcome == OUTCOME_YIELDED)
+		ereport(
+			ERROR, errcode(ERRCODE_LOCK_NOT_AVAILABLE),
+			errmsg(
+				"gave up waiting for %s after %s, because its holder is waiting for this connection",
+				subject, duration_text(request->episode.duration)),
+			errdetail_internal("%s", detail),
+			guard->obstacle != NULL
+				? errhint(
+					  "This connection could not step aside, because %s. Roll back, and use CALL coord_migrate_acquire() outside a transaction block.",
+					  guard->obstacle)
+				: errhint(
+					  "Release the advisory locks that this connection holds, and try again."),
+			errreason("coord_guard_yield"));
+
+	ereport(
+		ERROR, errcode(ERRCODE_LOCK_NOT_AVAILABLE),
+		outcome == OUTCOME_BUSY
+			? errmsg("could not take %s without waiting", subject)
+			: errmsg("could not take %s: timed out after %s", subject,
+					 duration_text(request->timeout)),
+		errdetail_internal("%s", detail),
+		errhint(
+			"Nothing was taken; try again, or pass timeout_ms => -1 to wait as long as it takes."),
+		errreason("coord_guard_timeout"));
+}
+
+/* The server starts these with a statement, and this one may go on to migrate.
+ */
+static void
+start_statement_timers(void)
+{
+	if (StatementTimeout > 0)
+		enable_timeout_after(STATEMENT_TIMEOUT, StatementTimeout);
+	if (client_connection_check_interval > 0 && MyProcPort != NULL)
+		enable_timeout_after(CLIENT_CONNECTION_CHECK_TIMEOUT,
+							 client_connection_check_interval);
+}
+
+static bool
+take_guard(FunctionCallInfo fcinfo, GuardForm form)
+{
+	GuardRequest guard;
+	GuardTerms terms;
+	Outcome outcome;
+
+	read_arguments(fcinfo, form, &guard, &terms);
+	refuse_on_standby("a migration guard");
+
+	if (find_session_guard(&terms.tag) != NULL && terms.session)
+		ereport(
+			ERROR, errcode(ERRCODE_OBJECT_IN_USE),
+			errmsg("this connection already holds %s",
+				   guard_describe(&guard.steps[0].name)),
+			errdetail(
+				"It was not released, or a pooler gave this connection to another client."),
+			errhint(
+				"Call coord_migrate_release() after migrating. Behind a transaction pooler, pass session => false."),
+			errreason("coord_guard_held"));
+
+	guard_settings_reserve();
+	outcome = guard_acquire(&guard);
+	if (outcome != OUTCOME_GRANTED)
+	{
+		if (form != FORM_TRY)
+			report_failure(&guard, outcome);
+		return false;
+	}
+
+	guard_settings_apply(&terms);
+	start_statement_timers();
+	return true;
+}
+
+PG_FUNCTION_INFO_V1(dbcoord_migrate_guard);
+Datum
+dbcoord_migrate_guard(PG_FUNCTION_ARGS)
+{
+	PG_RETURN_BOOL(take_guard(fcinfo, FORM_FUNCTION));
+}
+
+PG_FUNCTION_INFO_V1(dbcoord_try_migrate_guard);
+Datum
+dbcoord_try_migrate_guard(PG_FUNCTION_ARGS)
+{
+	PG_RETURN_BOOL(take_guard(fcinfo, FORM_TRY));
+}
+
+PG_FUNCTION_INFO_V1(dbcoord_migrate_acquire);
+Datum
+dbcoord_migrate_acquire(PG_FUNCTION_ARGS)
+{
+	if (fcinfo->context == NULL || !IsA(fcinfo->context, CallContext) ||
+		((CallContext *) fcinfo->context)->atomic)
+		ereport(
+			ERROR, errcode(ERRCODE_ACTIVE_SQL_TRANSACTION),
+			errmsg(
+				"coord_migrate_acquire cannot run inside a transaction block or a function"),
+			errdetail("It commits while it waits."),
+			errhint(
+				"Call it with autocommit on, or use SELECT coord_migrate_guard()."));
+
+	if (SPI_connect_ext(SPI_OPT_NONATOMIC) != SPI_OK_CONNECT)
+		elog(ERROR, "could not connect to SPI");
+	take_guard(fcinfo, FORM_PROCEDURE);
+	SPI_finish();
+	PG_RETURN_VOID();
+}
+
+PG_FUNCTION_INFO_V1(dbcoord_migrate_release);
+Datum
+dbcoord_migrate_release(PG_FUNCTION_ARGS)
+{
+	LockName name = {utf8_from_cstring(SCOPE_GUARD),
+					 arg_word(fcinfo, ARG_NAME, "name")};
+	LOCKTAG tag = tag_from_key(name_key(&name));
+	Hold *hold = find_session_guard(&tag);
+
+	/* Clean-up code calls this, and an error would hide the real one. */
+	if (hold == NULL)
+	{
+		warn_not_released(guard_describe(&name), &tag, MODE_EXCLUSIVE);
+		PG_RETURN_BOOL(false);
+	}
+
+	holds_release(hold);
+	guard_settings_follow();
+	PG_RETURN_BOOL(true);
+}

@@ -1,0 +1,12 @@
+/*
+ * pace.h
+ *	  DDL that does not stall live traffic while it waits for a lock.
+ */
+#ifndef DBCOORD_PACE_H
+#define DBCOORD_PACE_H
+
+#include "features/pace_stmt.h"
+
+extern void pace_statement(const UtilityCall *call);
+
+#endif /* DBCOORD_PACE_H */

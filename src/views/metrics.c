@@ -1,0 +1,246 @@
+/*
+ * metrics.c
+ *	  coord_metrics(): the statistics in the Prometheus text format.
+ */
+#include "postgres.h"
+
+#include "access/table.h"
+#include "commands/dbcommands.h"
+#include "lib/stringinfo.h"
+#include "miscadmin.h"
+#include "utils/builtins.h"
+
+#include "features/lease_store.h"
+#include "server/catalog.h"
+#include "state/budget.h"
+#include "views/scopes.h"
+
+typedef struct Family
+{
+	const char *name;
+	const char *help;
+} Family;
+
+static const Family outcome_families[COUNTED_OUTCOMES] = {
+	[OUTCOME_GRANTED] = {"contended_total",
+						 "Calls that got their locks after a wait."},
+	[OUTCOME_TIMEOUT] = {"timeouts_total", "Calls whose wait ran out."},
+	[OUTCOME_BUSY] = {"busy_total", "Calls refused at a timeout of 0."},
+	[OUTCOME_REJECTED] = {"rejected_total", "Calls refused by a full queue."},
+	[OUTCOME_DEADLOCK] = {"deadlocks_total", "Waits ended by a deadlock."},
+	[OUTCOME_ERROR] = {"errors_total", "Waits that failed in any other way."},
+};
+
+static void
+append_label(StringInfo out, const char *label, const char *value)
+{
+	appendStringInfo(out, "%s=\"", label);
+	for (const char *c = value; *c != '\0'; c++)
+	{
+		if (*c == '"' || *c == '\\' || *c == '\n')
+			appendStringInfoChar(out, '\\');
+		appendStringInfoChar(out, *c == '\n' ? 'n' : *c);
+	}
+	appendStringInfoChar(out, '"');
+}
+
+/* Everything of a sample but its value.  "le" is for histograms. */
+static void
+append_series(StringInfo out, const char *name, const char *suffix,
+			  const ScopeReport *report, const char *le)
+{
+	appendStringInfo(out, "dbcoord_%s%s{", name, suffix);
+	append_label(out, "database", report->datname ? report->datname : "");
+	append_label(out, ",scope", report->scope);
+	if (le != NULL)
+		append_label(out, ",le", le);
+	appendStringInfoString(out, "} ");
+}
+
+static void
+append_count(StringInfo out, int64 count)
+{
+	appendStringInfo(out, INT64_FORMAT "\n", count);
+}
+
+static char *
+seconds(Duration duration)
+{
+	return psprintf("%.6f", (double) duration / USECS_PER_SEC);
+}
+
+static void
+begin_family(StringInfo out, const Family *family, const char *type)
+{
+	appendStringInfo(out, "# HELP dbcoord_%s %s\n# TYPE dbcoord_%s %s\n",
+					 family->name, family->help, family->name, type);
+}
+
+/* "offset" is that of a Gauge in ScopeReport. */
+static void
+write_gauges(StringInfo out, List *reports, size_t offset, Family count,
+			 Family oldest)
+{
+	ListCell *cell;
+
+	begin_family(out, &count, "gauge");
+	foreach(cell, reports)
+	{
+		append_series(out, count.name, "", lfirst(cell), NULL);
+		append_count(out, ((Gauge *) ((char *) lfirst(cell) + offset))->count);
+	}
+
+	begin_family(out, &oldest, "gauge");
+	foreach(cell, reports)
+	{
+		append_series(out, oldest.name, "", lfirst(cell), NULL);
+		appendStringInfo(
+			out, "%s\n",
+			seconds(((Gauge *) ((char *) lfirst(cell) + offset))->oldest));
+	}
+}
+
+/* "offset" is that of an int64 in ScopeStats. */
+static void
+write_counter(StringInfo out, List *reports, size_t offset, Family family)
+{
+	ListCell *cell;
+
+	begin_family(out, &family, "counter");
+	foreach(cell, reports)
+	{
+		const ScopeReport *report = lfirst(cell);
+
+		append_series(out, family.name, "", report, NULL);
+		append_count(out,
+					 *(const int64 *) ((const char *) report->stats + offset));
+	}
+}
+
+/* "offset" is that of a Timings in ScopeStats. */
+static void
+write_histogram(StringInfo out, List *reports, size_t offset, Family family)
+{
+	ListCell *cell;
+
+	begin_family(out, &family, "histogram");
+	foreach(cell, reports)
+	{
+		const ScopeReport *report = lfirst(cell);
+		const Timings *timings =
+			(const Timings *) ((const char *) report->stats + offset);
+
+		for (Duration bound = HISTOGRAM_FIRST_BOUND;
+			 bound <= HISTOGRAM_LAST_BOUND; bound *= 2)
+		{
+			append_series(out, family.name, "_bucket", report, seconds(bound));
+			append_count(out, timings_at_most(timings, bound));
+		}
+		append_series(out, family.name, "_bucket", report, "+Inf");
+		append_count(out, timings->count);
+		append_series(out, family.name, "_sum", report, NULL);
+		appendStringInfo(out, "%s\n", seconds(timings->total));
+		append_series(out, family.name, "_count", report, NULL);
+		append_count(out, timings->count);
+	}
+}
+
+static void
+write_server_gauge(StringInfo out, Family family, int64 value)
+{
+	begin_family(out, &family, "gauge");
+	appendStringInfo(out, "dbcoord_%s ", family.name);
+	append_count(out, value);
+}
+
+static int
+compare_lease_scopes(const ListCell *a, const ListCell *b)
+{
+	return strcmp(text_to_cstring(((Lease *) lfirst(a))->scope),
+				  text_to_cstring(((Lease *) lfirst(b))->scope));
+}
+
+/* This database's live leases by scope, as if held.  A scrape never waits. */
+static List *
+lease_reports(Oid schema)
+{
+	Relation store = lease_store_open(schema, AccessShareLock, 0);
+	TimestampTz now = GetCurrentTimestamp();
+	ScopeReport *report = NULL;
+	List *reports = NIL;
+	List *leases;
+	ListCell *cell;
+
+	if (store == NULL)
+		return NIL;
+	leases = lease_all_live(store);
+	table_close(store, AccessShareLock);
+
+	list_sort(leases, compare_lease_scopes);
+	foreach(cell, leases)
+	{
+		const Lease *lease = lfirst(cell);
+		char *scope = text_to_cstring(lease->scope);
+
+		if (report == NULL || strcmp(report->scope, scope) != 0)
+		{
+			report = palloc0(sizeof(ScopeReport));
+			report->datname = get_database_name(MyDatabaseId);
+			report->scope = scope;
+			reports = lappend(reports, report);
+		}
+		gauge_add(&report->holding,
+				  duration_between(Max(lease->acquired_at, 0), now));
+	}
+	return reports;
+}
+
+PG_FUNCTION_INFO_V1(dbcoord_metrics);
+Datum
+dbcoord_metrics(PG_FUNCTION_ARGS)
+{
+	StringInfo out = makeStringInfo();
+	ScopeUsage usage;
+	List *reports;
+
+	shmem_attach();
+	reports = scope_reports(&usage);
+
+	write_gauges(out, reports, offsetof(ScopeReport, holding),
+				 (Family){"holding", "Locks held now."},
+				 (Family){"oldest_hold_seconds", "Age of the oldest hold."});
+	write_gauges(out, reports, offsetof(ScopeReport, waiting),
+				 (Family){"waiting", "Calls waiting now."},
+				 (Family){"oldest_wait_seconds", "Age of the oldest wait."});
+
+	write_counter(out, reports, offsetof(ScopeStats, acquired),
+				  (Family){"acquired_total", "Locks acquired."});
+	for (int i = 0; i < COUNTED_OUTCOMES; i++)
+		write_counter(out, reports,
+					  offsetof(ScopeStats, outcomes) + i * sizeof(int64),
+					  outcome_families[i]);
+
+	write_histogram(out, reports, offsetof(ScopeStats, wait),
+					(Family){"wait_seconds",
+							 "Finished waits, failed ones too."});
+	write_histogram(out, reports, offsetof(ScopeStats, hold),
+					(Family){"hold_seconds", "Finished holds."});
+
+	write_gauges(out, lease_reports(catalog_schema(fcinfo)),
+				 offsetof(ScopeReport, holding),
+				 (Family){"leases", "Live leases."},
+				 (Family){"oldest_lease_seconds", "Age of the oldest lease."});
+
+	write_server_gauge(out, (Family){"scopes_used", "Scopes with statistics."},
+					   usage.scopes);
+	write_server_gauge(out, (Family){"scope_capacity", "Room for scopes."},
+					   STATS_CAPACITY);
+	write_server_gauge(out,
+					   (Family){"lock_budget_used",
+								"Locks drawn from the budget."},
+					   budget_used());
+	write_server_gauge(out, (Family){"lock_budget", "Locks in the budget."},
+					   budget_limit());
+
+	PG_RETURN_TEXT_P(cstring_to_text_with_len(out->data, out->len));
+}

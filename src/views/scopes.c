@@ -1,0 +1,108 @@
+/*
+ * scopes.c
+ *	  Each scope's statistics, together with what is held and awaited now.
+ *
+ * The gauges are counted from the board and the waiters' slots at each reading.
+ * Nothing keeps them up to date, so nothing can leave them wrong.
+ */
+#include "postgres.h"
+
+#include "commands/dbcommands.h"
+#include "utils/inval.h"
+
+#include "server/activity.h"
+#include "state/board.h"
+#include "state/waiters.h"
+#include "views/scopes.h"
+
+static void
+count_holders(ScopeReport *reports, TimestampTz now)
+{
+	int count;
+	const Posting *postings = board_read(&count);
+	const Posting *last = NULL;
+	int row = 0;
+
+	for (const Posting *posting = postings; posting < postings + count;
+		 posting++)
+	{
+		Oid database = posting->tag.locktag_field1;
+
+		if (!posting->claimed)
+			continue;
+		if (last == NULL || last->tag.locktag_field1 != database ||
+			strcmp(last->label.scope, posting->label.scope) != 0)
+			row = stats_row_of(database, posting->label.scope);
+		last = posting;
+		gauge_add(&reports[row].holding, duration_between(posting->since, now));
+	}
+}
+
+static void
+count_waiters(ScopeReport *reports, TimestampTz now)
+{
+	int count;
+	const Waiter *waiters = waiters_read(&count);
+
+	for (const Waiter *waiter = waiters; waiter < waiters + count; waiter++)
+		gauge_add(&reports[stats_row_of(waiter->database, waiter->call_scope)]
+					   .waiting,
+				  duration_between(waiter->since, now));
+}
+
+static int64
+calls_of(const ScopeStats *stats)
+{
+	int64 calls = stats->acquired;
+
+	for (int i = OUTCOME_TIMEOUT; i < COUNTED_OUTCOMES; i++)
+		calls += stats->outcomes[i];
+	return calls;
+}
+
+/* The ScopeReports that the caller may see.  Frees rows of dropped databases.
+ */
+List *
+scope_reports(ScopeUsage *usage)
+{
+	ScopeReport *reports = palloc0((STATS_CAPACITY + 1) * sizeof(ScopeReport));
+	TimestampTz now = GetCurrentTimestamp();
+	ScopeStats **rows;
+	List *visible = NIL;
+
+	count_holders(reports, now);
+	count_waiters(reports, now);
+	rows = stats_read();
+	*usage = (ScopeUsage){0, calls_of(rows[STATS_CAPACITY])};
+
+	/* A database that has a row must not be too new for our caches. */
+	AcceptInvalidationMessages();
+
+	for (int i = 0; i <= STATS_CAPACITY; i++)
+	{
+		ScopeReport *report = &reports[i];
+		const ScopeStats *stats = report->stats = rows[i];
+
+		if (stats == NULL)
+			continue;
+		if (i < STATS_CAPACITY)
+		{
+			report->datname = get_database_name(stats->database);
+			if (report->datname == NULL)
+			{
+				stats_forget(stats->database, NULL);
+				continue;
+			}
+			usage->scopes++;
+		}
+		else if (usage->overflow_calls + stats->hold.count +
+					 report->holding.count + report->waiting.count ==
+				 0)
+			continue;
+
+		report->scope = utf8_to_server(stats->scope);
+		if (may_see_database(stats->database))
+			visible = lappend(visible, report);
+	}
+	return visible;
+}
