@@ -15,7 +15,7 @@ from cluster import Cluster
 from playground import playground
 
 WIDTH = 100
-NAME_WIDTH = 11
+NAME_WIDTH = 9
 WATCHED = sys.stdout.isatty()
 BOLD, RED = "1", "31"
 COLOURS = itertools.cycle(["36", "35", "32", "33", "34"])
@@ -83,6 +83,8 @@ class Client:
         """Run a statement on screen."""
         self.say(sql + ";", BOLD)
         for line in self.answer(sql, table, may_fail):
+            if sql.startswith(line):
+                continue  # A command tag that only repeats the command.
             if not table:
                 line = textwrap.fill(line, WIDTH - NAME_WIDTH - 3, initial_indent="  ",
                                      subsequent_indent="    ")
@@ -138,7 +140,8 @@ def sandboxes_run_side_by_side(connect: Connect, pool: ThreadPoolExecutor) -> No
 
     def race(sandboxes: list[str]) -> None:
         spans = pool.map(work, workers, sandboxes, itertools.repeat(time.monotonic()))
-        for worker, sandbox, (granted, done) in zip(workers, sandboxes, spans):
+        results = sorted(zip(spans, workers, sandboxes), key=lambda result: result[0])
+        for (granted, done), worker, sandbox in results:
             bar = ("·" * round(granted * 24)).ljust(round(done * 24), "█")
             worker.say(f"{sandbox} {bar} {done:.2f} s")
 
