@@ -19,8 +19,12 @@ psql:
 	@$(PYTHON) tools/psql.py $(PSQL_ARGS)
 
 test:
-	@tools/provide build server test
+	@tools/provide build server test $(if $(wildcard /etc/debian_version),deb)
 	$(PYTHON) -m pytest $(PYTEST_ARGS)
+
+test-versions:
+	@tools/provide build server test
+	@tools/test-versions
 
 bench:
 	@tools/provide build server bench
@@ -33,3 +37,9 @@ lint:
 format:
 	@tools/provide format
 	clang-format -i $(wildcard src/*.[ch] src/*/*.[ch])
+
+# The last commit, as a source release for PGXN.
+dist:
+	@tools/provide dist
+	mkdir -p build
+	git archive --prefix=dbcoord-$(VERSION_STRING)/ -o build/dbcoord-$(VERSION_STRING).tar.gz HEAD
