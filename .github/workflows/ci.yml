@@ -1,0 +1,45 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+env:
+  MAKE_ARGS: COPT=-Werror
+
+jobs:
+  # In Debian 12, since findings and layout vary with the tools' versions.
+  debian:
+    name: make ${{ matrix.goal }}
+    runs-on: ubuntu-24.04
+    container: debian:12
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        goal: [lint, test]
+    steps:
+      - run: |
+          apt-get update
+          apt-get install -y --no-install-recommends ca-certificates git make
+          git config --global --add safe.directory "$GITHUB_WORKSPACE"
+      - uses: actions/checkout@v4
+      - run: make ${{ matrix.goal }}
+
+  versions:
+    name: PostgreSQL ${{ matrix.version }}, PRELOAD=${{ matrix.preload }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        version: [14, 15, 16, 17, 18]
+        preload: [0, 1]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+      - run: make test-versions VERSIONS=${{ matrix.version }} PRELOAD=${{ matrix.preload }}
