@@ -64,7 +64,7 @@ class Installation:
         """Run make in the build directory, and return what it printed."""
         outer_make = ("MAKEFLAGS", "MAKELEVEL", "MFLAGS")
         result = subprocess.run(
-            ["make", f"PG_CONFIG={self.pg_config}", *self.make_args, *args],
+            ["make", "-s", f"PG_CONFIG={self.pg_config}", *self.make_args, *args],
             cwd=self.build_dir, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
             env={k: v for k, v in (env or os.environ).items() if k not in outer_make})
         if result.returncode != 0:
@@ -91,6 +91,15 @@ class Installation:
                 original = program.resolve()
                 program.unlink()
                 shutil.copy(original, program)
+        self._repoint(self.bindir / "postgres")
+
+    def _repoint(self, program: Path) -> None:
+        """Conda's builds go by paths that its installer writes into padding; so do we."""
+        code = program.read_bytes()
+        for option in ("sharedir", "pkglibdir"):
+            private = bytes(self._private(option)) + b"\0"
+            code = code.replace(self._ask(option).encode().ljust(len(private), b"\0"), private)
+        program.write_bytes(code)
 
     def _copy_sources(self) -> None:
         """Bring the build directory up to date; make goes by the copied times."""

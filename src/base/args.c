@@ -14,6 +14,7 @@
 #include "utils/lsyscache.h"
 
 #include "base/args.h"
+#include "base/compat.h"
 
 static void
 refuse_null(const char *what)

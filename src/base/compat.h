@@ -13,6 +13,9 @@
 #include "utils/backend_status.h"
 #include "utils/guc_tables.h"
 #include "utils/timeout.h"
+#if PG_VERSION_NUM >= 160000
+#include "varatt.h"
+#endif
 
 #if PG_VERSION_NUM < 140000 || PG_VERSION_NUM >= 190000
 #error "dbcoord supports PostgreSQL 14 to 18"

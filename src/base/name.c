@@ -16,6 +16,7 @@
 #include "mb/pg_wchar.h"
 #include "miscadmin.h"
 
+#include "base/compat.h"
 #include "base/name.h"
 #include "base/sha256.h"
 
