@@ -3,13 +3,14 @@
 import contextlib
 import os
 import shutil
+import subprocess
 
 import psycopg
 import pytest
 
 from cluster import Cluster, free_port, private_directory, spawn
 from harness import Database, wait_until
-from installation import Installation
+from installation import CHECKOUT, Installation
 
 SETTINGS = {"max_prepared_transactions": 10, "log_line_prefix": "%m [%p] "}
 if os.environ.get("PRELOAD") == "1":
@@ -88,3 +89,15 @@ default_pool_size = 4
         process.kill()
         process.wait()
         shutil.rmtree(directory)
+
+
+@pytest.fixture(scope="session")
+def examples():
+    """A copy of examples/ with its npm packages installed."""
+    copy = CHECKOUT / "build" / "examples"
+    shutil.copytree(CHECKOUT / "examples", copy, dirs_exist_ok=True)
+    wanted, installed = (copy / "package.json").read_text(), copy / "installed.json"
+    if not installed.exists() or installed.read_text() != wanted:
+        subprocess.run(["npm", "install", "--no-audit", "--no-fund"], cwd=copy, check=True)
+        installed.write_text(wanted)
+    return copy
