@@ -52,6 +52,7 @@ after_statement(void)
 static void
 on_executor_run(EXECUTOR_RUN_PARAMS)
 {
+	guard_settings_refresh(); /* it may call set_config */
 	next_executor_run(EXECUTOR_RUN_ARGS);
 	after_statement();
 }
