@@ -125,6 +125,7 @@ def test_help_and_manual_list_the_same_options(start):
     ([*LOCK, "--frobnicate"], "frobnicate"),
     (["--lock", "job"], "SCOPE:ID"),
     (["--lock", ":7"], "scope"),
+    (["--lock", "job:" + "x" * 1025], "too long"),
     (["--lock", "dbcoord.migrate:app"], "reserved"),
     ([*LOCK, "--within", "job:7"], "within"),
     *(([*LOCK, "--timeout", bad], "milliseconds") for bad in ("", "5s", "-2", "9" * 30)),

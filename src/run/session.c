@@ -84,8 +84,8 @@ fail(const PGresult *result)
 
 	if (strcmp(sqlstate, "55P03") == 0 || strcmp(sqlstate, "40P01") == 0)
 		status = EX_TEMPFAIL; /* lock not available, deadlock */
-	else if (strncmp(sqlstate, "22", 2) == 0)
-		status = EX_USAGE; /* the class of bad arguments */
+	else if (strncmp(sqlstate, "22", 2) == 0 || strcmp(sqlstate, "54000") == 0)
+		status = EX_USAGE; /* a name is bad, or too long */
 
 	if (!quiet || status != EX_TEMPFAIL)
 		report(result);
