@@ -1,0 +1,40 @@
+"""Run pytest with dbcoord built for AddressSanitizer and UBSan; fail on any report."""
+
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+# Beside ASan's shared runtime, only a static UBSan runtime obeys log_path.
+FLAGS = "-g -O1 -fno-omit-frame-pointer -fsanitize=address,undefined -static-libubsan"
+
+
+def main() -> int:
+    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+
+    # Reports go to files, as one may come from a process that no test watches.
+    with tempfile.TemporaryDirectory(prefix="dbcoord-sanitize-") as directory:
+        os.chmod(directory, 0o1777)
+        env = {
+            **os.environ,
+            "MAKE_ARGS": f"{os.environ.get('MAKE_ARGS', '')} CC=gcc COPT={shlex.quote(FLAGS)}",
+            # The server is not instrumented, and ASan must be in place before it starts.
+            "SERVER_WRAPPER": shlex.join(["env", f"LD_PRELOAD={runtime}"]),
+            # PostgreSQL frees nothing at exit.
+            "ASAN_OPTIONS": f"log_path={directory}/asan:detect_leaks=0:abort_on_error=1",
+            "UBSAN_OPTIONS": f"log_path={directory}/ubsan:print_stacktrace=1",
+        }
+        status = subprocess.call([sys.executable, "-m", "pytest", *sys.argv[1:]], env=env)
+        reports = [path.read_text(errors="replace") for path in Path(directory).iterdir()]
+
+    # Many backends can meet one fault.
+    for report in {report.partition("\n    #")[0]: report for report in reports}.values():
+        print(report)
+    print(f"sanitize: {len(reports)} processes wrote a report")
+    return 1 if reports else status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
