@@ -368,12 +368,41 @@ holds_doubt(void)
 	in_doubt = true;
 }
 
+/* A guard's legacy key is exclusive, so a stock call can release it alone. */
+static void
+drop_lost_escorts(Party *party)
+{
+	for (int i = party->nescorts - 1; i >= 0; i--)
+	{
+		Hold *escort = party->escorts[i];
+
+		if (is_lost(escort))
+		{
+			party->escorts[i] = party->escorts[--party->nescorts];
+			release_unclaimed(escort);
+		}
+	}
+}
+
 /* Drop session claims that were released for us, and free their escorts. */
 void
 holds_reconcile(void)
 {
-	if (unlikely(in_doubt))
-		release_while(is_lost);
+	dlist_iter iter;
+
+	if (likely(!in_doubt))
+		return;
+
+	release_while(is_lost);
+
+	/* A hold with claims is not lost now, so the current one is not freed. */
+	dlist_reverse_foreach(iter, &session_holds)
+	{
+		Claim *newest = dlist_container(Hold, node, iter.cur)->escorted;
+
+		if (newest != NULL)
+			drop_lost_escorts(newest->party);
+	}
 }
 
 /*
