@@ -14,7 +14,7 @@ COUNT = 2000
 def instructions(server, profiles, work):
     """What one more repetition adds to the count of a backend that does work(conn, count)."""
     totals = []
-    for count in (COUNT, 2 * COUNT):
+    for count in (1, COUNT, 2 * COUNT):  # The first run pays for what is done once.
         with connect(server) as conn:
             profile = profiles / str(conn.info.backend_pid)
             work(conn, count)
@@ -22,7 +22,7 @@ def instructions(server, profiles, work):
                    and re.search(r"^totals: (\d+)\n", profile.read_text(), re.M)):
             time.sleep(0.05)
         totals.append(int(found[1]))
-    return (totals[1] - totals[0]) / COUNT
+    return (totals[2] - totals[1]) / COUNT
 
 
 def lookups(first):

@@ -28,9 +28,10 @@ def crowded(server, conn, size):
             conn, f"coord_lock('scope' || 1000 + i % {size}, i)", 30_000)
 
 
-def in_one_transaction(conn, locks):
+def in_one_transaction(server, locks):
     many = f"PERFORM coord_lock('account', j) FROM generate_series(1, {locks}) j"
-    return seconds(conn, loop(many, 100_000 // locks)) / 100_000 * 1e6
+    with connect(server) as conn:
+        return seconds(conn, loop(many, 100_000 // locks)) / 100_000 * 1e6
 
 
 def flat_time(server):
@@ -39,7 +40,7 @@ def flat_time(server):
                      *interleave("crowd", 9, *(partial(crowded, server, conn, size)
                                                for size in (100, 10))), at_most=FLAT)
         yield Result("A lock among 1,000 in its transaction, beside among 100", "µs",
-                     *interleave("many", 9, *(partial(in_one_transaction, conn, locks)
+                     *interleave("many", 9, *(partial(in_one_transaction, server, locks)
                                               for locks in (1000, 100))), at_most=FLAT)
 
 
