@@ -35,7 +35,7 @@ typedef struct Event
 	TimestampTz occurred_at;
 	Duration duration;
 	int nblockers;
-	int blockers[EVENT_BLOCKERS];
+	int blockers[EVENT_BLOCKERS]; /* 0 if prepared, and when unused */
 	char application[NAMEDATALEN];
 	char blocker_application[NAMEDATALEN]; /* of the first blocker */
 	Label label;

@@ -134,12 +134,15 @@ dbcoord_blockers_1_0(PG_FUNCTION_ARGS)
 	graph = build_graph();
 	for (int number = 0; number < lockmgr_proc_count(); number++)
 	{
+		Oid database = proc_by_number(number)->databaseId;
 		const char *datname;
 
 		if (graph[number].as_met == NULL || graph[number].blocked)
 			continue;
-		datname = visible_database(proc_by_number(number)->databaseId);
-		if (datname != NULL)
+
+		/* A standby's startup process, for one, is in no database. */
+		datname = visible_database(database);
+		if (datname != NULL || !OidIsValid(database))
 			show_root(&rows, graph, number, datname);
 	}
 

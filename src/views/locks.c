@@ -30,7 +30,10 @@ typedef struct View
 	BoardMark *mark; /* from before the lock table was read */
 	Entry *entries;	 /* sorted by compare_entries */
 	int nentries;
+	const Waiter *waiters;
+	int nwaiters;
 	Roster *roster;
+	Bitmapset *settled; /* roster indexes: see is_stock */
 	TimestampTz now;
 } View;
 
@@ -40,14 +43,15 @@ typedef struct Line
 	Oid database;
 	const LOCKTAG *tag;
 	LOCKMODE mode;
-	const Label
-		*label; /* NULL for a stock lock, which has no role or session */
-	Oid role;
-	bool session;
 	bool granted;
-	int64 count;
 	TimestampTz since; /* 0 if not known */
 	List *blockers;
+
+	/* A stock lock has no label, and none of the rest. */
+	const Label *label;
+	Oid role;
+	bool session;
+	int64 count;
 } Line;
 
 static int
@@ -150,25 +154,59 @@ show(View *view, const Line *line)
 
 /*
  * A lock with no posting is a stock lock, or one of ours that was released
- * between our two readings.  If that is possible, ask again with the lock
- * frozen: one of ours that is held then is also posted then.
+ * between our two readings.  So ask again with the lock frozen: one of ours
+ * that is held then is also posted then.
+ *
+ * Once is enough for a backend that has changed no posting since the mark.
+ * That once is needed, as the board also knows nothing of a backend that has
+ * both come and gone since; but such a backend holds no lock any more.
  */
 static bool
-is_stock(const View *view, const Line *line)
+is_stock(View *view, const Line *line)
 {
-	int number = board_changed_since(view->mark, line->pid);
+	const Activity *who = roster_find(view->roster, line->pid);
+	PGPROC *proc;
 	LWLock *frozen;
 	Posting posting;
+	bool unchanged;
 	bool stock;
 
-	if (number < 0)
+	if (who == NULL)
+		return line->pid == 0; /* prepared, or else gone */
+	if (bms_is_member((int) (who - view->roster->entries), view->settled))
 		return true;
 
+	unchanged = board_changed_since(view->mark, line->pid) < 0;
+	proc = BackendPidGetProc(line->pid);
+	if (proc == NULL)
+		return false;
+
 	frozen = lockmgr_freeze(line->tag);
-	stock = lockmgr_involves(proc_by_number(number), line->tag, line->mode) &&
+	stock = proc->pid == line->pid &&
+			lockmgr_involves(proc, line->tag, line->mode) &&
 			!board_find(line->pid, line->tag, LOCKBIT_ON(line->mode), &posting);
 	LWLockRelease(frozen);
+
+	if (stock && unchanged)
+		view->settled =
+			bms_add_member(view->settled, (int) (who - view->roster->entries));
 	return stock;
+}
+
+/* A waiter has a slot even if the board had no room for its posting. */
+static bool
+waits_in_dbcoord(const View *view, const Line *line)
+{
+	if (find_entry(view, line, false) || find_entry(view, line, true))
+		return true;
+
+	for (int i = 0; i < view->nwaiters; i++)
+	{
+		if (view->waiters[i].pid == line->pid &&
+			tag_equal(&view->waiters[i].tag, line->tag))
+			return true;
+	}
+	return false;
 }
 
 static void
@@ -210,9 +248,8 @@ show_server_lock(View *view, const LockInstanceData *lock)
 
 	/* Our own waiters come later. */
 	line.mode = lock->waitLockMode;
-	if (line.mode != NoLock && find_entry(view, &line, false) == NULL &&
-		find_entry(view, &line, true) == NULL && is_stock(view, &line) &&
-		(proc = BackendPidGetProc(lock->pid)) != NULL)
+	if (line.mode != NoLock && !waits_in_dbcoord(view, &line) &&
+		is_stock(view, &line) && (proc = BackendPidGetProc(lock->pid)) != NULL)
 	{
 		line.since = lock->waitStart;
 		line.blockers = lockmgr_blockers(line.tag, line.mode, proc);
@@ -243,16 +280,14 @@ PG_FUNCTION_INFO_V1(dbcoord_locks_1_0);
 Datum
 dbcoord_locks_1_0(PG_FUNCTION_ARGS)
 {
-	View view;
+	View view = {0};
 	LockData *table;
-	Waiter *waiters;
-	int nwaiters;
 
 	rows_begin(&view.rows, fcinfo);
 	view.mark = board_mark();
 	table = GetLockStatusData();
 	read_board(&view);
-	waiters = waiters_read(&nwaiters);
+	view.waiters = waiters_read(&view.nwaiters);
 	view.roster = roster_read();
 	view.now = GetCurrentTimestamp();
 
@@ -262,7 +297,7 @@ dbcoord_locks_1_0(PG_FUNCTION_ARGS)
 		if (table->locks[i].locktag.locktag_type == LOCKTAG_ADVISORY)
 			show_server_lock(&view, &table->locks[i]);
 	}
-	for (int i = 0; i < nwaiters; i++)
-		show_waiter(&view, &waiters[i]);
+	for (int i = 0; i < view.nwaiters; i++)
+		show_waiter(&view, &view.waiters[i]);
 	return 0;
 }

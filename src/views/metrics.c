@@ -5,8 +5,10 @@
 #include "postgres.h"
 
 #include "access/table.h"
+#include "catalog/pg_collation.h"
 #include "commands/dbcommands.h"
 #include "lib/stringinfo.h"
+#include "mb/pg_wchar.h"
 #include "miscadmin.h"
 #include "utils/builtins.h"
 
@@ -31,15 +33,30 @@ static const Family outcome_families[COUNTED_OUTCOMES] = {
 	[OUTCOME_ERROR] = {"errors_total", "Waits that failed in any other way."},
 };
 
+/*
+ * One bad byte makes Prometheus refuse a whole scrape.  A SQL_ASCII scope can
+ * have one, and so can a database's name, so those become \xNN.
+ */
 static void
 append_label(StringInfo out, const char *label, const char *value)
 {
+	int encoding =
+		GetDatabaseEncoding() == PG_SQL_ASCII ? PG_UTF8 : GetDatabaseEncoding();
+	const char *end = value + strlen(value);
+
 	appendStringInfo(out, "%s=\"", label);
-	for (const char *c = value; *c != '\0'; c++)
+	while (value < end)
 	{
-		if (*c == '"' || *c == '\\' || *c == '\n')
-			appendStringInfoChar(out, '\\');
-		appendStringInfoChar(out, *c == '\n' ? 'n' : *c);
+		int len =
+			pg_encoding_verifymbchar(encoding, value, (int) (end - value));
+
+		if (len < 0)
+			appendStringInfo(out, "\\\\x%02x", (unsigned char) *value);
+		else if (*value == '"' || *value == '\\' || *value == '\n')
+			appendStringInfo(out, "\\%c", *value == '\n' ? 'n' : *value);
+		else
+			appendBinaryStringInfo(out, value, len);
+		value += Max(len, 1);
 	}
 	appendStringInfoChar(out, '"');
 }
@@ -156,8 +173,10 @@ write_server_gauge(StringInfo out, Family family, int64 value)
 static int
 compare_lease_scopes(const ListCell *a, const ListCell *b)
 {
-	return strcmp(text_to_cstring(((Lease *) lfirst(a))->scope),
-				  text_to_cstring(((Lease *) lfirst(b))->scope));
+	return DatumGetInt32(
+		DirectFunctionCall2Coll(bttextcmp, C_COLLATION_OID,
+								PointerGetDatum(((Lease *) lfirst(a))->scope),
+								PointerGetDatum(((Lease *) lfirst(b))->scope)));
 }
 
 /* This database's live leases by scope, as if held.  A scrape never waits. */

@@ -60,7 +60,9 @@ calls_of(const ScopeStats *stats)
 	return calls;
 }
 
-/* The ScopeReports that the caller may see.  Frees rows of dropped databases.
+/*
+ * The ScopeReports that the caller may see.  Rows of dropped databases are
+ * freed here, as dbcoord need not be loaded where a database is dropped.
  */
 List *
 scope_reports(ScopeUsage *usage)

@@ -154,7 +154,7 @@ dbcoord_events_1_0(PG_FUNCTION_ARGS)
 		put_text(&rows, event->application);
 		put_pids(&rows, event->blockers, event->nblockers);
 		put_text(&rows,
-				 event->nblockers > 0 ? event->blocker_application : NULL);
+				 event->blockers[0] != 0 ? event->blocker_application : NULL);
 		put_ms(&rows, true, (double) event->duration);
 		rows_next(&rows);
 	}
