@@ -6,6 +6,7 @@
 
 #include <limits.h>
 
+#include "access/xact.h"
 #include "executor/spi.h"
 #include "miscadmin.h"
 #include "nodes/parsenodes.h"
@@ -16,6 +17,7 @@
 #include "core/report.h"
 #include "features/guard_settings.h"
 #include "features/guard_wait.h"
+#include "server/callsite.h"
 
 /* The procedure has no "session", so its legacy key comes one sooner. */
 enum
@@ -47,6 +49,8 @@ arg_setting(FunctionCallInfo fcinfo, int n, int if_null, const char *what)
 		return if_null;
 
 	ms = PG_GETARG_FLOAT8(n);
+	if (isinf(ms) && ms > 0)
+		return 0;
 	if (isnan(ms) || ms < 0 || ms > INT_MAX)
 		ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE),
 				errmsg("%s must be between 0 and %d", what, INT_MAX),
@@ -135,14 +139,55 @@ report_failure(const GuardRequest *guard, Outcome outcome)
 		errreason("coord_guard_timeout"));
 }
 
-/* The server starts these with a statement, and this one may go on to migrate.
- */
+/* A caller that tries again in this transaction would do so for ever. */
+static void
+warn_if_in_the_way(GuardRequest *guard)
+{
+	if (IsTransactionBlock() && guard_blocks_holder(guard))
+		ereport(WARNING, errcode(ERRCODE_WARNING),
+				errmsg("the holder of %s is waiting for this connection",
+					   guard_describe(
+						   &guard->steps[guard->request.ngranted].name)),
+				errhint("Roll back before you try again."));
+}
+
+/* Two ways to have the guard and none of its protection. */
+static void
+warn_of_mistakes(const GuardRequest *guard)
+{
+	const char *subject = guard_describe(&guard->steps[0].name);
+
+	if (guard->commits)
+		return;
+
+	if (callsite_is_whole_transaction(guard->fcinfo))
+	{
+		if (!guard->request.session)
+			ereport(
+				WARNING, errcode(ERRCODE_NO_ACTIVE_SQL_TRANSACTION),
+				errmsg(
+					"%s is released at once, because there is no transaction block",
+					subject),
+				errhint("Call it after BEGIN, or pass session => true."));
+	}
+	else if (IsolationUsesXactSnapshot() && IsTransactionBlock())
+		ereport(
+			WARNING, errcode(ERRCODE_WARNING),
+			errmsg("%s was taken after this transaction's snapshot", subject),
+			errdetail(
+				"The transaction may not see what the last holder has done."),
+			errhint("Use READ COMMITTED, or take the guard before BEGIN."));
+}
+
+/* The server starts these with a statement, and this one may yet migrate. */
 static void
 start_statement_timers(void)
 {
+	if (MyProcPort == NULL)
+		return;
 	if (StatementTimeout > 0)
 		enable_timeout_after(STATEMENT_TIMEOUT, StatementTimeout);
-	if (client_connection_check_interval > 0 && MyProcPort != NULL)
+	if (client_connection_check_interval > 0)
 		enable_timeout_after(CLIENT_CONNECTION_CHECK_TIMEOUT,
 							 client_connection_check_interval);
 }
@@ -156,6 +201,10 @@ take_guard(FunctionCallInfo fcinfo, GuardForm form)
 
 	read_arguments(fcinfo, form, &guard, &terms);
 	refuse_on_standby("a migration guard");
+
+	/* What a DO block did so far must not hinge on whether there is a wait. */
+	if (guard.commits)
+		guard_commit();
 
 	if (find_session_guard(&terms.tag) != NULL && terms.session)
 		ereport(
@@ -174,11 +223,13 @@ take_guard(FunctionCallInfo fcinfo, GuardForm form)
 	{
 		if (form != FORM_TRY)
 			report_failure(&guard, outcome);
+		warn_if_in_the_way(&guard);
 		return false;
 	}
 
 	guard_settings_apply(&terms);
 	start_statement_timers();
+	warn_of_mistakes(&guard);
 	return true;
 }
 
@@ -201,7 +252,7 @@ Datum
 dbcoord_migrate_acquire(PG_FUNCTION_ARGS)
 {
 	if (fcinfo->context == NULL || !IsA(fcinfo->context, CallContext) ||
-		((CallContext *) fcinfo->context)->atomic)
+		((CallContext *) fcinfo->context)->atomic || IsSubTransaction())
 		ereport(
 			ERROR, errcode(ERRCODE_ACTIVE_SQL_TRANSACTION),
 			errmsg(

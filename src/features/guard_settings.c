@@ -7,6 +7,7 @@
  */
 #include "postgres.h"
 
+#include "access/xact.h"
 #include "utils/memutils.h"
 
 #include "base/compat.h"
@@ -104,6 +105,19 @@ is_held(const Guard *guard)
 	return hold != NULL && hold->claims >= guard->ordinal;
 }
 
+static void
+withdraw(void)
+{
+	for_all_overlays(overlay_clear);
+
+#if HAVE_TRANSACTION_TIMEOUT
+	/* The assign hook does this, but not while a subtransaction aborts. */
+	if (IsSubTransaction() && TransactionTimeout > 0 &&
+		!get_timeout_active(TRANSACTION_TIMEOUT))
+		enable_timeout_after(TRANSACTION_TIMEOUT, TransactionTimeout);
+#endif
+}
+
 /* Catch up with the ledger.  Raises no error, as it runs during commit. */
 void
 guard_settings_follow(void)
@@ -128,7 +142,7 @@ guard_settings_follow(void)
 	}
 
 	if (newest == NULL)
-		for_all_overlays(overlay_clear);
+		withdraw();
 	else if (newest_ended)
 		put_in_force(&newest->terms);
 }
@@ -137,7 +151,7 @@ guard_settings_follow(void)
 void
 guard_settings_refresh(void)
 {
-	if (unlikely(newest != NULL))
+	if (unlikely(newest != NULL) && !IsInParallelMode())
 		for_all_overlays(overlay_refresh);
 }
 

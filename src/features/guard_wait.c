@@ -4,11 +4,12 @@
  *
  * It waits in short slices.  Between two it looks whether its client is still
  * there, says whom it waits for, and gives way if the holder waits for it.
- * A slice is well under deadlock_timeout, so the waiter sees such a cycle
- * before the deadlock detector can make the holder its victim.
  *
- * Usually there is no need to give way: the function steps aside (see
- * stepaside.c), and the procedure commits after each slice and has no snapshot.
+ * Usually nobody can wait for it: it holds no lock, and as for its snapshot,
+ * the function steps aside (see stepaside.c) and the procedure has none.  Such
+ * a waiter spends its slices in the server's queue.  Any other stays out of the
+ * queue and polls, since the deadlock detector would choose its victim by
+ * timing, and that can be the holder.
  */
 #include "postgres.h"
 
@@ -29,10 +30,10 @@
 extern bool pq_check_connection(void);
 
 #define SLICE (100 * MSEC)
+#define POLL_INTERVAL (20 * MSEC)
 #define NOTICE_INTERVAL (5000 * MSEC)
 
-/* What was left of the server's timers when the wait began; 0 if not running.
- */
+/* What was left of the server's timers; 0 if they were not running. */
 typedef struct PausedTimers
 {
 	Duration statement;
@@ -91,30 +92,74 @@ say_who_holds(const Request *request, const LockRef *lock)
 			errhidecontext(true));
 }
 
-/* A build that was waiting for the old transaction's snapshot can go on. */
-static void
-start_afresh(void)
+/* End the procedure's transaction, and begin one that has no snapshot. */
+void
+guard_commit(void)
 {
 	SPI_commit();
 	SPI_start_transaction();
-	(void) pause_timer(TRANSACTION_TIMEOUT);
 	InvalidateCatalogSnapshot();
+}
+
+/* Waits for this backend that are no reason to give way. */
+static bool
+is_passing(int number, const LOCKTAG *tag, void *arg)
+{
+	const GuardRequest *guard = arg;
+	VirtualTransactionId vxid;
+	LOCKTAG own_transaction;
+	Waiter waiter;
+
+	/* A build saw a snapshot that read the catalogs, and we commit shortly. */
+	GET_VXID_FROM_PGPROC(vxid, *MyProc);
+	SET_LOCKTAG_VIRTUALTRANSACTION(own_transaction, vxid);
+	if (guard->commits && tag_equal(tag, &own_transaction))
+		return true;
+
+	/* We wait for the legacy key, and one who waits for our guard gives way. */
+	return tag_equal(tag, &guard->steps[0].tag) &&
+		   waiters_find(number, &waiter) && waiter.kind == WAITER_GUARD;
+}
+
+/* Is the holder of the lock that is in the way waiting for this backend? */
+bool
+guard_blocks_holder(GuardRequest *guard)
+{
+	const LockStep *step = &guard->steps[guard->request.ngranted];
+
+	return waitgraph_leads_here_except(lockmgr_holders(&step->tag, step->mode),
+									   is_passing, guard);
+}
+
+static bool
+wait_one_slice(LockRef *lock, bool queued, TimestampTz deadline)
+{
+	TimestampTz now = GetCurrentTimestamp();
+
+	/* At deadlock_timeout, log_lock_waits would log every slice. */
+	Duration slice = Min(SLICE, Max(DeadlockTimeout * MSEC / 2, MSEC));
+
+	if (queued)
+		return wait_for_lock(lock, Min(deadline, now + slice));
+	wait_briefly(Min(POLL_INTERVAL, duration_between(now, deadline)));
+	return try_for_lock(lock);
 }
 
 static Outcome
 wait_in_slices(GuardRequest *guard, LockRef *lock, TimestampTz deadline)
 {
-	Duration slice = Min(SLICE, Max(DeadlockTimeout * MSEC / 4, MSEC));
+	bool queued = guard->obstacle == NULL &&
+				  !waitgraph_may_lead_here(&guard->steps[0].tag);
 	TimestampTz next_notice = 0;
 	MemoryContext scratch =
 		AllocSetContextCreate(CurrentMemoryContext, "dbcoord guard wait",
 							  ALLOCSET_DEFAULT_SIZES);
+	MemoryContext context = MemoryContextSwitchTo(scratch);
+	Outcome outcome;
 
 	for (;;)
 	{
-		MemoryContext context = MemoryContextSwitchTo(scratch);
 		TimestampTz now = GetCurrentTimestamp();
-		bool must_yield;
 
 		check_client();
 		if (now >= next_notice)
@@ -123,19 +168,25 @@ wait_in_slices(GuardRequest *guard, LockRef *lock, TimestampTz deadline)
 			next_notice = now + NOTICE_INTERVAL;
 		}
 		if (guard->commits)
-			start_afresh();
-		must_yield =
-			waitgraph_leads_here(lockmgr_holders(&lock->tag, lock->mode));
-		MemoryContextSwitchTo(context);
-		MemoryContextReset(scratch);
+		{
+			guard_commit();
+			(void) pause_timer(TRANSACTION_TIMEOUT);
+		}
 
-		if (must_yield)
-			return OUTCOME_YIELDED;
-		if (wait_for_lock(lock, Min(deadline, GetCurrentTimestamp() + slice)))
-			return OUTCOME_GRANTED;
-		if (GetCurrentTimestamp() >= deadline)
-			return OUTCOME_TIMEOUT;
+		if (guard_blocks_holder(guard))
+			outcome = OUTCOME_YIELDED;
+		else if (wait_one_slice(lock, queued, deadline))
+			outcome = OUTCOME_GRANTED;
+		else
+			outcome = OUTCOME_TIMEOUT;
+		if (outcome != OUTCOME_TIMEOUT || GetCurrentTimestamp() >= deadline)
+			break;
+		MemoryContextReset(scratch);
 	}
+
+	MemoryContextSwitchTo(context);
+	MemoryContextDelete(scratch);
+	return outcome;
 }
 
 static Outcome

@@ -17,6 +17,8 @@ typedef struct GuardRequest
 } GuardRequest;
 
 extern Outcome guard_acquire(GuardRequest *guard);
+extern bool guard_blocks_holder(GuardRequest *guard);
+extern void guard_commit(void);
 extern char *guard_describe(const LockName *name);
 
 #endif /* DBCOORD_GUARD_WAIT_H */

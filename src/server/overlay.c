@@ -189,7 +189,10 @@ overlay_set(Overlay *overlay, int value)
 	overlay->active = true;
 }
 
-/* Call between statements.  After a RESET, the overlay applies again. */
+/*
+ * Call before and after each statement.  After a RESET the overlay applies
+ * again, and after a rollback the session's earlier value may be another.
+ */
 void
 overlay_refresh(Overlay *overlay)
 {
@@ -203,8 +206,8 @@ overlay_refresh(Overlay *overlay)
 		assign(overlay, (Underlying){true, overlay->value});
 		attach_note(&setting->extra, overlay->earlier);
 	}
-	else if (setting->stack == NULL)
-		overlay->earlier = under_current(overlay);
+	else
+		overlay->earlier = under_session(overlay);
 }
 
 /* The user has reset everything, so no earlier SET is to come back. */

@@ -16,8 +16,9 @@
  * step aside only if neither applies to us:
  *
  * - Nothing will read with our snapshot again.  The statement is the call and
- *	 nothing else, no cursor is open, and under READ COMMITTED the next
- *	 statement takes a new snapshot.  Our xmin stays, so vacuum is not misled.
+ *	 nothing else, no cursor is open, no snapshot is exported, and under READ
+ *	 COMMITTED the next statement takes a new snapshot.  Our xmin stays, so
+ *	 vacuum is not misled.
  * - We have written nothing and have locked no table that could be indexed
  *	 concurrently.  A table that we lock later is locked after the build's
  *	 invalidations, as in a new transaction.
@@ -31,6 +32,7 @@
 #include "miscadmin.h"
 #include "storage/proc.h"
 #include "utils/portal.h"
+#include "utils/snapmgr.h"
 
 #include "base/config.h"
 #include "server/callsite.h"
@@ -78,6 +80,8 @@ stepaside_obstacle(FunctionCallInfo fcinfo)
 		return "its transaction has written";
 	if (!ThereAreNoReadyPortals())
 		return "it has an open cursor";
+	if (XactHasExportedSnapshots())
+		return "its transaction has exported a snapshot";
 	if (holds_other_locks())
 		return "its transaction has locked a table or another object";
 	if (!callsite_is_bare(fcinfo))

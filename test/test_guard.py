@@ -1,0 +1,285 @@
+"""The migration guard: its forms, its wait, its errors and its legacy key."""
+
+import psycopg
+import pytest
+
+from guards import BOUND_GUARD, CALL, GUARD, RELEASE, TRY, advisory_locks, holding, start_waiting
+from harness import PATIENCE, Database, Session, background, raises, wait_until
+
+FORMS = ["SELECT coord_migrate_guard({})", "SELECT * FROM coord_migrate_guard({})",
+         "CALL coord_migrate_acquire({})"]
+OLD_KEY = 1146246987
+
+
+def test_connections_take_turns_in_every_form(db):
+    holder, waiter = holding(db), db.connect(db.role())
+    for form in [*FORMS, "SELECT coord_try_migrate_guard(timeout_ms => -1)"]:
+        assert waiter.one(TRY) is False
+        turn = start_waiting(waiter, form.format(""))
+        db.wait_blocked(waiter)
+        assert holder.one(RELEASE) is True
+        assert turn.result(PATIENCE) is (None if form.startswith("CALL") else True)
+        assert holder.one(TRY) is False
+        holder, waiter = waiter, holder
+
+
+def test_guard_is_an_exclusive_lock_of_its_name(db):
+    holder, other = holding(db, "SELECT coord_migrate_guard('app')"), db.connect()
+    assert db.admin.all("SELECT pid, scope, id, mode, session FROM coord_locks"
+                        " WHERE datname = current_database()") == [
+        (holder.pid, "dbcoord.migrate", "app", "exclusive", True)]
+    assert not other.one("SELECT pg_try_advisory_lock_shared(coord_key('dbcoord.migrate', 'app'))")
+    assert not other.one("SELECT coord_try_migrate_guard('app')")
+    assert other.one("SELECT coord_try_migrate_guard('App')")
+    assert other.one(TRY)
+    assert holder.one("SELECT coord_unlock_all()") == 0
+    assert not other.one("SELECT coord_try_migrate_guard('app')")
+
+
+def test_databases_have_guards_of_their_own(make_db):
+    holding(make_db())
+    assert make_db().admin.one(TRY)
+
+
+def test_timeout_names_the_holder_and_leaves_nothing(db):
+    holder, waiter = holding(db, application_name="api"), db.connect()
+    for form in FORMS:
+        for timeout, words in [(0, " without waiting"), (30, ": timed out after 30.0 ms")]:
+            with raises("55P03", "coord_guard_timeout") as caught:
+                waiter.run(form.format(f"timeout_ms => {timeout}"))
+            diag = caught.value.diag
+            assert diag.message_primary == f'could not take migration guard "default"{words}'
+            assert f'process {holder.pid} (application "api") for ' in diag.message_detail
+            assert "try again" in diag.message_hint
+            assert advisory_locks(db, waiter) == 0
+            assert waiter.one("SHOW lock_timeout") == "0"
+    assert db.admin.row("SELECT timeouts, busy, waiting, holding FROM coord_stats"
+                        " WHERE datname = current_database()") == (3, 3, 0, 1)
+
+
+def test_try_leaves_the_transaction_usable(db):
+    holding(db)
+    waiter = db.connect()
+    waiter.run("BEGIN")
+    assert waiter.one(TRY) is False
+    assert waiter.notices == []
+    assert waiter.one("SELECT coord_try_migrate_guard(timeout_ms => 50)") is False
+    assert waiter.one("SELECT clock_timestamp() - now() >= '50 ms'")
+
+
+def test_bad_arguments_take_nothing(db):
+    for arguments, sqlstate in [
+            ("NULL", "22004"), ("''", "22023"), ("repeat('x', 1025)", "54000"),
+            ("timeout_ms => -2", "22023"), ("timeout_ms => 'NaN'", "22023"),
+            ("lock_timeout_ms => -1", "22023"), ("lock_timeout_ms => 1e10", "22023"),
+            ("statement_timeout_ms => 'NaN'", "22023"), ("legacy_class => 1", "22023"),
+            ("legacy_key => 1e10::bigint, legacy_class => 1", "22023")]:
+        for form in [*FORMS, "SELECT coord_try_migrate_guard({})"]:
+            with raises(sqlstate):
+                db.admin.run(form.format(arguments))
+    with raises("22004"):
+        db.admin.run("SELECT coord_migrate_guard(session => NULL)")
+    assert advisory_locks(db, db.admin) == 0
+
+
+def test_second_session_guard_is_an_error(db):
+    holder = holding(db)
+    for query in [GUARD, TRY, CALL]:
+        with raises("55006", "coord_guard_held") as caught:
+            holder.run(query)
+        assert "session => false" in caught.value.diag.message_hint
+    assert holder.one(RELEASE)
+    assert advisory_locks(db, holder) == 0
+    holder.run(GUARD)
+    assert holder.row("SELECT pg_advisory_unlock_all(), coord_migrate_guard()")[1]
+
+
+def test_release_of_what_is_not_held_warns(db):
+    session = db.connect()
+    assert session.one(RELEASE) is False
+    holder = holding(db, application_name="api")
+    assert session.one(RELEASE) is False
+    holder.run(RELEASE)
+    session.run("BEGIN")
+    session.run(BOUND_GUARD)
+    assert session.one(RELEASE) is False
+    assert not holder.one(TRY)
+    start = 'WARNING: migration guard "default" was not released: it is '
+    nobody, another, bound = session.notices
+    assert nobody == start + "not held by anyone"
+    assert another.startswith(f'{start}held by process {holder.pid} (application "api")')
+    assert bound == start + "held by this connection until its transaction ends"
+
+
+def test_transaction_guard_ends_with_its_transaction(db):
+    session, other = db.connect(), db.connect()
+    for end in ["COMMIT", "ROLLBACK", "ROLLBACK TO s"]:
+        session.run("BEGIN; SAVEPOINT s")
+        assert session.one(BOUND_GUARD) and session.one(BOUND_GUARD)
+        turn = start_waiting(other)
+        session.run(end)
+        assert turn.result(PATIENCE)
+        other.run(RELEASE)
+    assert session.notices == []
+
+
+def test_guard_that_protects_nothing_warns(db):
+    session = db.connect()
+    assert session.one(BOUND_GUARD)
+    session.run("SET default_transaction_isolation = 'repeatable read'")
+    for query in [GUARD, RELEASE, CALL, RELEASE, "BEGIN", BOUND_GUARD]:
+        session.run(query)
+    at_once, snapshot = session.notices
+    assert at_once.startswith('WARNING: migration guard "default" is released at once')
+    assert "was taken after this transaction's snapshot" in snapshot
+
+
+def test_call_needs_a_transaction_of_its_own(db):
+    db.admin.run(f"CREATE FUNCTION f() RETURNS void LANGUAGE plpgsql AS $$BEGIN {CALL}; END$$")
+    for query in [f"BEGIN; {CALL}", f"{CALL}; SELECT", "SELECT f()",
+                  f"DO $$BEGIN {CALL}; EXCEPTION WHEN no_data_found THEN END$$"]:
+        with raises("25001") as caught:
+            db.admin.run(query)
+        assert "SELECT coord_migrate_guard()" in caught.value.diag.message_hint
+        db.admin.run("ROLLBACK")
+    assert advisory_locks(db, db.admin) == 0
+
+
+def test_call_in_a_do_block_commits_whether_or_not_it_waits(db):
+    db.admin.run("CREATE TABLE t (n int)")
+    block = f"""DO $$BEGIN INSERT INTO t VALUES (1); {CALL};
+                           INSERT INTO t VALUES (2); ROLLBACK; END$$"""
+    holder = holding(db, block)
+    turn = start_waiting(db.connect(), block)
+    holder.run(RELEASE)
+    turn.result(PATIENCE)
+    assert db.admin.all("SELECT n FROM t") == [(1,), (1,)]
+
+
+def test_wait_outlasts_the_servers_timeouts_and_keeps_saying_so(db):
+    holder = holding(db, application_name="api")
+    timeouts = ["statement_timeout", "lock_timeout"]
+    if db.server.installation.major >= 17:
+        timeouts.append("transaction_timeout")
+    waits = []
+    for form in [*FORMS, "SELECT coord_migrate_guard({}), 1"]:
+        for timeout in timeouts:
+            waiter = db.connect(options=f"-c {timeout}=2s")
+            waits.append((waiter, start_waiting(waiter, form.format(""))))
+    wait_until(lambda: all(len(waiter.notices) > 1 or turn.done() for waiter, turn in waits))
+    for waiter, turn in waits:
+        assert not turn.done(), turn.result()
+        assert all(notice.startswith('NOTICE: waiting for migration guard "default", held by'
+                                     f' process {holder.pid} (application "api") for ')
+                   for notice in waiter.notices)
+
+
+def test_statement_timeout_runs_on_after_a_failed_try(db):
+    holding(db)
+    waiter = db.connect()
+    waiter.run("SET statement_timeout = '200ms'")
+    with raises("57014"):
+        waiter.run("SELECT coord_try_migrate_guard(timeout_ms => 10), pg_sleep(%s)", PATIENCE)
+
+
+def test_cancel_ends_a_wait(db):
+    holder, waiter = holding(db), db.connect()
+    for form in [*FORMS, "SELECT coord_migrate_guard({}), 1"]:
+        turn = start_waiting(waiter, form.format(""))
+        db.admin.run("SELECT pg_cancel_backend(%s)", waiter.pid)
+        with raises("57014"):
+            turn.result(PATIENCE)
+        assert advisory_locks(db, waiter) == 0
+    holder.run(RELEASE)
+    assert waiter.one(TRY)
+
+
+def test_waiters_are_exempt_from_max_waiters(db):
+    holder, waiter = holding(db), db.connect(options="-c dbcoord.max_waiters=0")
+    turn = start_waiting(waiter)
+    holder.run(RELEASE)
+    assert turn.result(PATIENCE)
+
+
+@pytest.mark.parametrize("key, arguments", [
+    (OLD_KEY, f"legacy_key => {OLD_KEY}"), ("7, -9", "legacy_key => -9, legacy_class => 7")])
+def test_old_and_new_replicas_take_turns(db, key, arguments):
+    old, new = db.connect(), db.connect()
+    old.run(f"SELECT pg_advisory_lock({key})")
+    for form in FORMS:
+        turn = start_waiting(new, form.format(arguments))
+        assert "waiting for legacy key " in new.notices[0] and str(old.pid) in new.notices[0]
+        old.run(f"SELECT pg_advisory_unlock({key})")
+        turn.result(PATIENCE)
+        assert not old.one(f"SELECT pg_try_advisory_lock_shared({key})")
+        turn = old.start(f"SELECT pg_advisory_lock({key})")
+        db.wait_blocked(old)
+        new.run(RELEASE)
+        turn.result(PATIENCE)
+        assert advisory_locks(db, new) == 0
+
+
+def test_holders_tool_can_take_its_own_key_while_others_wait(db):
+    guard = f"SELECT coord_migrate_guard(legacy_key => {OLD_KEY})"
+    holder, waiter = holding(db, guard), db.connect()
+    turn = start_waiting(waiter, guard)
+    assert holder.one("SELECT pg_try_advisory_lock(%s)", OLD_KEY)
+    assert holder.one("SELECT pg_advisory_unlock(%s)", OLD_KEY)
+    assert not db.admin.one("SELECT pg_try_advisory_lock(%s)", OLD_KEY)
+    holder.run(RELEASE)
+    assert turn.result(PATIENCE)
+
+
+def test_guard_is_given_back_when_the_legacy_key_is_not_had(db):
+    db.admin.run("SELECT pg_advisory_lock(%s)", OLD_KEY)
+    new = db.connect()
+    for form in FORMS:
+        with raises("55P03", "coord_guard_timeout") as caught:
+            new.run(form.format(f"timeout_ms => 10, legacy_key => {OLD_KEY}"))
+        assert f"legacy key {OLD_KEY} is held by process {db.admin.pid}" in str(caught.value)
+        assert advisory_locks(db, new) == 0
+
+
+def test_stock_unlock_of_the_guard_frees_its_legacy_key(db):
+    holder = holding(db, f"SELECT coord_migrate_guard(legacy_key => {OLD_KEY})")
+    assert holder.one("SELECT pg_advisory_unlock(coord_key('dbcoord.migrate', 'default'))")
+    assert advisory_locks(db, holder) == 0
+
+
+def test_transaction_guard_through_pgbouncer(db, pgbouncer):
+    db.admin.run("CREATE TABLE counter AS SELECT 0 AS n")
+
+    def count():
+        session = Session(pgbouncer)
+        for _ in range(10):
+            session.run("BEGIN")
+            session.run(BOUND_GUARD)
+            assert session.one("SHOW lock_timeout") == "3s"
+            session.run("UPDATE counter SET n = %s", session.one("SELECT n FROM counter") + 1)
+            session.run("COMMIT")
+            assert session.one("SHOW lock_timeout") == "0"
+        session.close()
+
+    for replica in [background(count) for _ in range(8)]:
+        replica.result(PATIENCE)
+    assert db.admin.one("SELECT n FROM counter") == 80
+    assert db.admin.one(TRY)
+
+
+def test_session_guard_left_in_a_pool_is_noticed(pgbouncer):
+    with psycopg.connect(pgbouncer, autocommit=True) as first:
+        first.execute(GUARD)
+    with psycopg.connect(pgbouncer, autocommit=True) as second, raises("55006", "coord_guard_held"):
+        second.execute(GUARD)
+
+
+def test_standby_refuses_guards_and_steps_but_answers_probes(make_server):
+    primary = make_server()
+    db = Database(primary)
+    db.admin.run("BEGIN; SELECT coord_once('seed'); COMMIT")
+    standby = Session(make_server(primary=primary).dsn(db.name))
+    for query in [GUARD, BOUND_GUARD, TRY, CALL, "SELECT coord_once('seed'), 1"]:
+        with raises("25006"):
+            standby.run(query)
+    assert standby.one(RELEASE) is False
+    assert standby.row("SELECT coord_step_done('seed') a, coord_step_done('x') b") == (True, False)
