@@ -15,6 +15,7 @@
 
 #include "miscadmin.h"
 #include "port/atomics.h"
+#include "storage/ipc.h"
 #include "storage/latch.h"
 #include "utils/timeout.h"
 
@@ -37,6 +38,10 @@ static void
 handle_timer(void)
 {
 	Alarm *alarm = current;
+
+	/* A FATAL error leaves us running while the backend is taken apart. */
+	if (proc_exit_inprogress)
+		return;
 
 	if (alarm->check != NULL)
 	{
