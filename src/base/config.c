@@ -19,6 +19,34 @@ bool config_step_aside = true;
 bool config_pace_ddl = false;
 int config_ddl_max_stall = 500;
 
+static bool
+is_set_by_client(const char *name)
+{
+	return GetConfigOption(name, true, false) != NULL &&
+		   find_setting(name)->reset_source == PGC_S_CLIENT;
+}
+
+/*
+ * Define a limit that only superusers may set.
+ *
+ * Until then the server takes a connection option of that name from anyone, and
+ * forgets the configured value for it.  If the option is refused now, the limit
+ * would be off.  So we end the connection, as preloading would have.
+ */
+static void
+define_limit(const char *name, const char *summary, const char *detail,
+			 int *variable)
+{
+	bool had_option = is_set_by_client(name);
+
+	DefineCustomIntVariable(name, summary, detail, variable, -1, -1, INT_MAX,
+							PGC_SUSET, 0, NULL, NULL, NULL);
+	if (had_option && !is_set_by_client(name))
+		ereport(FATAL, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+				errmsg("permission denied to set parameter \"%s\"", name),
+				errdetail("It was given as a connection option."));
+}
+
 void
 config_define(void)
 {
@@ -28,17 +56,16 @@ config_define(void)
 		"0 does not wait, and -1 waits without limit.", &config_default_timeout,
 		10000, -1, INT_MAX, PGC_USERSET, GUC_UNIT_MS, NULL, NULL, NULL);
 
-	DefineCustomIntVariable(
+	define_limit(
 		"dbcoord.max_waiters",
 		"Sets how many connections may wait for dbcoord locks at one time.",
 		"Waiters for a migration guard are exempt. -1 means no limit.",
-		&config_max_waiters, -1, -1, INT_MAX, PGC_SUSET, 0, NULL, NULL, NULL);
+		&config_max_waiters);
 
-	DefineCustomIntVariable(
+	define_limit(
 		"dbcoord.max_locks",
 		"Sets how many locks all connections together may hold beyond max_locks_per_transaction each.",
-		"-1 means half of the server's lock table.", &config_max_locks, -1, -1,
-		INT_MAX, PGC_SUSET, 0, NULL, NULL, NULL);
+		"-1 means half of the server's lock table.", &config_max_locks);
 
 	DefineCustomBoolVariable(
 		"dbcoord.step_aside",

@@ -5,8 +5,7 @@
  * Locks, guards, leases and paced DDL wait in different ways, but all appear
  * in the views and statistics through here.  A call begins an episode, says
  * what blocks it and whether it waits for that, as often as it needs to, and
- * ends the episode exactly once: with episode_end, or episode_catch on an
- *error.
+ * ends the episode exactly once, with episode_end or episode_catch.
  */
 #include "postgres.h"
 

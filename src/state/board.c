@@ -237,7 +237,7 @@ copy_posting(const Posting *posting, Posting *copy)
 {
 	const volatile Posting *shared = posting;
 
-	while (shared->pid != 0)
+	for (int tries = 0; shared->pid != 0; tries++)
 	{
 		uint32 version = shared->version;
 
@@ -246,6 +246,10 @@ copy_posting(const Posting *posting, Posting *copy)
 		pg_read_barrier();
 		if (version % 2 == 0 && version == shared->version)
 			return copy->pid != 0;
+
+		/* The owner may have lost its processor in the middle of a change. */
+		if (tries > 100)
+			pg_usleep(100);
 		CHECK_FOR_INTERRUPTS();
 	}
 	return false;
