@@ -136,7 +136,7 @@ on_emit_log(ErrorData *error)
 static void
 on_transaction_event(XactEvent event, void *arg)
 {
-	if (event == XACT_EVENT_PRE_COMMIT)
+	if (event == XACT_EVENT_PRE_COMMIT || event == XACT_EVENT_PRE_PREPARE)
 		lease_before_commit();
 }
 
