@@ -25,6 +25,7 @@
 #include "features/pace.h"
 #include "features/pace_attempt.h"
 #include "features/pace_index.h"
+#include "features/pace_xact.h"
 #include "server/wait.h"
 #include "state/waitgraph.h"
 
@@ -34,8 +35,10 @@
 /* Between attempts that are made only for the deadlock check's sake. */
 #define NUDGE_INTERVAL (200 * MSEC)
 
-/* Work that failed attempts may throw away, not counting what is under
- * REAL_WORK. */
+/*
+ * To redo real work, such as a rewrite, stalls the table anew.  That is done
+ * once, and then only while little has been thrown away.
+ */
 #define REAL_WORK (100 * MSEC)
 #define MAX_WASTED_WORK (500 * MSEC)
 
@@ -89,7 +92,7 @@ awaited_name(const Pacer *pacer)
 static void
 account_for(Pacer *pacer, const Attempt *attempt)
 {
-	if (attempt->waited > 0)
+	if (attempt_waited(attempt))
 	{
 		const char *name = lock_name(&attempt->awaited.tag);
 
@@ -129,7 +132,7 @@ run_while_blocking(Pacer *pacer)
 	transaction = proc_lxid(MyProc);
 
 	pacer->hint =
-		"This transaction already blocks a table, so its further waits share one dbcoord.ddl_max_stall. Try again, or change one table in each transaction.";
+		"This transaction already blocks a table, so its further waits share one dbcoord.ddl_max_stall. Try again, change one table in each transaction, or begin with one LOCK TABLE for all of them.";
 	return run_without_retry(pacer, Max(allowance() - spent, 0), &spent);
 }
 
@@ -170,11 +173,22 @@ need_nudge(List *blockers)
 	return waitgraph_leads_here(blockers);
 }
 
+/*
+ * The server sees a deadlock only while all who are in it are queued.  Several
+ * may be backing off, so they all go back at the same times by the clock.
+ */
+static TimestampTz
+next_nudge(TimestampTz now)
+{
+	return now - now % NUDGE_INTERVAL + NUDGE_INTERVAL;
+}
+
 /* Stay out of the queue until another attempt is worth it; false on timeout. */
 static bool
 back_off(Pacer *pacer, const LockRef *lock, List *blockers)
 {
 	TimestampTz started = GetCurrentTimestamp();
+	TimestampTz nudge = next_nudge(started + NUDGE_INTERVAL / 2);
 	MemoryContext scratch =
 		AllocSetContextCreate(CurrentMemoryContext, "dbcoord back-off",
 							  ALLOCSET_DEFAULT_SIZES);
@@ -185,9 +199,10 @@ back_off(Pacer *pacer, const LockRef *lock, List *blockers)
 		TimestampTz now = GetCurrentTimestamp();
 		List *remaining = still_blocking(blockers, lock);
 
-		if (remaining == NIL ||
-			(now - started >= NUDGE_INTERVAL && need_nudge(remaining)))
+		if (remaining == NIL || (now >= nudge && need_nudge(remaining)))
 			break;
+		if (now >= nudge)
+			nudge = next_nudge(now);
 		if (now >= pacer->next_notice)
 		{
 			ereport(NOTICE,
@@ -198,15 +213,16 @@ back_off(Pacer *pacer, const LockRef *lock, List *blockers)
 					errhidecontext(true));
 			pacer->next_notice = now + NOTICE_INTERVAL;
 		}
-		wait_briefly(Min(pace_tick(now - started), time_left(pacer)));
+		wait_briefly(
+			Min(pace_tick(now - started), Min(nudge, pacer->deadline) - now));
 		MemoryContextReset(scratch);
 	}
 	MemoryContextSwitchTo(context);
+	MemoryContextDelete(scratch);
 	return time_left(pacer) > 0;
 }
 
-/* Has a deadlock outlasted our rollback, with nobody in it who will give way?
- */
+/* Has a deadlock outlasted our rollback?  A guard's waiter will give way. */
 static bool
 deadlock_persists(List *blockers)
 {
@@ -230,6 +246,10 @@ next_patience(Duration patience, Duration blockers_took)
 	return Min(Max(patience * 2, blockers_took * 3 / 2), allowance());
 }
 
+/*
+ * Each round has a memory context, as there may be any number.  Nothing that a
+ * utility statement allocates in its caller's context is used after it returns.
+ */
 static bool
 run_with_retries(Pacer *pacer)
 {
@@ -260,14 +280,15 @@ run_with_retries(Pacer *pacer)
 		if (attempt.deadlock != NULL && deadlock_persists(blockers))
 			ReThrowError(attempt.deadlock);
 
-		/* To redo real work, such as a rewrite, stalls the table anew. */
 		if (attempt.worked > REAL_WORK)
-			wasted += attempt.worked;
-		if (wasted > MAX_WASTED_WORK)
 		{
-			pacer->hint =
-				"The statement was blocked after long work on a locked table, which is not done again. Take all of its locks first with LOCK TABLE.";
-			break;
+			if (wasted > MAX_WASTED_WORK)
+			{
+				pacer->hint =
+					"The statement was blocked again after long work on a locked table. Take all of its locks first, with one LOCK TABLE.";
+				break;
+			}
+			wasted += attempt.worked;
 		}
 
 		episode_note(&pacer->episode, EVENT_DDL_RETRY, blockers);
@@ -286,12 +307,9 @@ run_with_retries(Pacer *pacer)
 }
 
 static bool
-run(Pacer *pacer)
+run_while_harmless(Pacer *pacer)
 {
 	Duration waited = 0;
-
-	if (pace_transaction_blocks_others())
-		return run_while_blocking(pacer);
 
 	pacer->hint =
 		"Nothing was changed. Try again when the blocker has finished, or raise lock_timeout.";
@@ -304,7 +322,7 @@ run(Pacer *pacer)
 }
 
 static void
-run_paced(const UtilityCall *call)
+run_paced(const UtilityCall *call, bool blocking)
 {
 	MemoryContext context = CurrentMemoryContext;
 	TimestampTz now = GetCurrentTimestamp();
@@ -317,7 +335,8 @@ run_paced(const UtilityCall *call)
 	episode_begin(&pacer.episode, WAITER_DDL, scope, now);
 	PG_TRY();
 	{
-		done = run(&pacer);
+		done =
+			blocking ? run_while_blocking(&pacer) : run_while_harmless(&pacer);
 	}
 	PG_CATCH();
 	{
@@ -355,8 +374,14 @@ pace_statement(const UtilityCall *call)
 		case TREAT_PLAIN:
 			utility_run(call);
 			break;
+		case TREAT_BOUNDED:
+			if (pace_transaction_blocks_others())
+				run_paced(call, true);
+			else
+				utility_run(call);
+			break;
 		case TREAT_PACED:
-			run_paced(call);
+			run_paced(call, pace_transaction_blocks_others());
 			break;
 		case TREAT_CONCURRENT:
 			pace_concurrent(call);

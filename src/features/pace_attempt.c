@@ -10,10 +10,14 @@
 #include "postgres.h"
 
 #include "access/xact.h"
+#include "storage/ipc.h"
 #include "utils/resowner.h"
 
 #include "features/pace_attempt.h"
 #include "server/alarm.h"
+
+/* It is the deadlock check that cancels an autovacuum in our way. */
+#define DEADLOCK_CHECK_AFTER (10 * MSEC)
 
 static bool running;
 
@@ -43,6 +47,10 @@ look_in(void *arg, TimestampTz now)
 	Duration left;
 	LockRef lock = {0};
 
+	/* A FATAL error leaves the alarm running, and will take MyProc away. */
+	if (proc_exit_inprogress)
+		return ALARM_RING;
+
 	attempt->last_tick = now;
 	if (!lockmgr_awaited(MyProc, &lock.tag, &lock.mode) ||
 		!is_held_by_transactions(&lock.tag))
@@ -60,7 +68,8 @@ look_in(void *arg, TimestampTz now)
 
 /*
  * Run the statement.  False means that it was stopped halfway: the caller must
- * roll back, or raise an error.
+ * roll back, or raise an error.  It may read the catalogs to word that error,
+ * since an interrupt is never taken with a buffer or LWLock locked.
  */
 bool
 attempt_once(const UtilityCall *call, Attempt *attempt)
@@ -75,10 +84,8 @@ attempt_once(const UtilityCall *call, Attempt *attempt)
 	alarm_start(&alarm, attempt->last_tick + pace_tick(0), look_in, attempt);
 	running = true;
 	LockTimeout = 0;
-
-	/* It is the deadlock check that cancels an autovacuum in our way. */
 	DeadlockTimeout =
-		(int) Min(deadlock_timeout, Max(attempt->patience / MSEC / 2, 1));
+		(int) Max(Min(attempt->patience / 2, DEADLOCK_CHECK_AFTER) / MSEC, 1);
 
 	PG_TRY();
 	{
@@ -144,7 +151,7 @@ attempt_undoably(const UtilityCall *call, Attempt *attempt)
 	CurrentResourceOwner = owner;
 
 	if (error != NULL && (error->sqlerrcode != ERRCODE_T_R_DEADLOCK_DETECTED ||
-						  attempt->waited == 0))
+						  !attempt_waited(attempt)))
 		ReThrowError(error);
 	attempt->deadlock = error;
 	return done;

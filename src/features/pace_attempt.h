@@ -22,6 +22,12 @@ typedef struct Attempt
 	ErrorData *deadlock; /* if that is what stopped it */
 } Attempt;
 
+static inline bool
+attempt_waited(const Attempt *attempt)
+{
+	return attempt->awaited.mode != NoLock;
+}
+
 /* How soon to look again, after looking for this long. */
 static inline Duration
 pace_tick(Duration elapsed)

@@ -7,45 +7,67 @@
  */
 #include "postgres.h"
 
+#include "access/htup_details.h"
 #include "access/xact.h"
-#include "catalog/index.h"
 #include "catalog/namespace.h"
+#include "catalog/pg_index.h"
 #include "commands/tablecmds.h"
 #include "nodes/makefuncs.h"
 #include "storage/lmgr.h"
 #include "storage/proc.h"
 #include "utils/lsyscache.h"
 #include "utils/snapmgr.h"
+#include "utils/syscache.h"
 
 #include "features/pace_index.h"
 
-/* The invalid index of that name on that table, or InvalidOid. */
-static Oid
-find_invalid_index(Oid table, const char *name)
+/* Has the table, which we have locked, an invalid index of that name? */
+static bool
+has_invalid_index(Oid table, const char *name)
 {
 	Oid index = get_relname_relid(name, get_rel_namespace(table));
+	HeapTuple tuple = SearchSysCache1(INDEXRELID, ObjectIdGetDatum(index));
+	Form_pg_index form;
+	bool invalid;
 
-	if (get_rel_relkind(index) == RELKIND_INDEX &&
-		IndexGetRelation(index, true) == table && !get_index_isvalid(index))
-		return index;
-	return InvalidOid;
+	if (tuple == NULL)
+		return false;
+	form = (Form_pg_index) GETSTRUCT(tuple);
+	invalid = form->indrelid == table && !form->indisvalid;
+	ReleaseSysCache(tuple);
+
+	/* A partitioned index is invalid until all its partitions are attached. */
+	return invalid && get_rel_relkind(index) == RELKIND_INDEX;
+}
+
+/* As CREATE INDEX does, with the same errors. */
+static Oid
+look_up_table(const IndexStmt *statement, LOCKMODE mode)
+{
+	return RangeVarGetRelidExtended(statement->relation, mode, 0,
+									RangeVarCallbackOwnsRelation, NULL);
 }
 
 /*
  * Get the lock that any build of the table's indexes holds throughout.  That
  * build would wait for our snapshot, so like it we commit and go on without.
+ * If this returns true, the active snapshot is ours and not the portal's.
  */
-static void
+static bool
 outwait_builders(Oid table)
 {
+	MemoryContext context = CurrentMemoryContext;
+
 	if (ConditionalLockRelationOid(table, ShareUpdateExclusiveLock))
-		return;
+		return false;
 
 	PopActiveSnapshot();
 	CommitTransactionCommand();
 	StartTransactionCommand();
+	MemoryContextSwitchTo(context);
 	LockRelationOid(table, ShareUpdateExclusiveLock);
 	PushActiveSnapshot(GetTransactionSnapshot());
+	return true;
 }
 
 static void
@@ -66,46 +88,54 @@ reindex(const UtilityCall *call, Oid table, char *name)
 	utility_run(&repair);
 }
 
-/* Returns whether the statement has been dealt with. */
-static bool
-repair_leftover(const UtilityCall *call, const IndexStmt *statement)
+static void
+create_or_repair(const UtilityCall *call, const IndexStmt *statement)
 {
-	MemoryContext context = CurrentMemoryContext;
+	bool own_snapshot;
 	Oid table;
 
-	/* Where the statement itself must fail, leave it to say so. */
-	if (!statement->if_not_exists || XactReadOnly ||
-		IsInTransactionBlock(call->context == PROCESS_UTILITY_TOPLEVEL))
-		return false;
-
-	table = RangeVarGetRelidExtended(statement->relation, NoLock, 0,
-									 RangeVarCallbackOwnsRelation, NULL);
-	if (!OidIsValid(find_invalid_index(table, statement->idxname)))
-		return false;
-
 	PreventInTransactionBlock(true, "CREATE INDEX CONCURRENTLY");
-	outwait_builders(table);
-	MemoryContextSwitchTo(context);
-	if (!OidIsValid(find_invalid_index(table, statement->idxname)))
-		return false;
+	own_snapshot = outwait_builders(look_up_table(statement, NoLock));
 
-	ereport(NOTICE, errmsg("index \"%s\" exists but is invalid, rebuilding it",
-						   statement->idxname));
-	reindex(call, table, statement->idxname);
-	return true;
+	/* By now the name may mean another table. */
+	table = look_up_table(statement, ShareUpdateExclusiveLock);
+	if (has_invalid_index(table, statement->idxname))
+	{
+		ereport(NOTICE,
+				errmsg("index \"%s\" exists but is invalid, rebuilding it",
+					   statement->idxname));
+		reindex(call, table, statement->idxname);
+	}
+	else
+		utility_run(call);
+
+	/* A build has popped it, but a statement that skipped has not. */
+	if (own_snapshot && ActiveSnapshotSet())
+		PopActiveSnapshot();
+}
+
+/* Where the statement must fail, it is left to say so. */
+static bool
+may_repair(const UtilityCall *call)
+{
+	const Node *node = call->statement->utilityStmt;
+
+	return IsA(node, IndexStmt) && ((const IndexStmt *) node)->if_not_exists &&
+		   !XactReadOnly &&
+		   !IsInTransactionBlock(call->context == PROCESS_UTILITY_TOPLEVEL);
 }
 
 void
 pace_concurrent(const UtilityCall *call)
 {
-	const Node *node = call->statement->utilityStmt;
 	int lock_timeout = LockTimeout;
 
 	LockTimeout = 0;
 	PG_TRY();
 	{
-		if (!IsA(node, IndexStmt) ||
-			!repair_leftover(call, (const IndexStmt *) node))
+		if (may_repair(call))
+			create_or_repair(call, (IndexStmt *) call->statement->utilityStmt);
+		else
 			utility_run(call);
 	}
 	PG_FINALLY();

@@ -1,6 +1,6 @@
 /*
  * pace_stmt.h
- *	  Which statements are paced, and whether they can be tried again.
+ *	  Which statements are paced.
  */
 #ifndef DBCOORD_PACE_STMT_H
 #define DBCOORD_PACE_STMT_H
@@ -24,6 +24,7 @@ typedef struct UtilityCall
 typedef enum Treatment
 {
 	TREAT_PLAIN,	  /* runs under lock_timeout as ever */
+	TREAT_BOUNDED,	  /* the same, unless the transaction blocks others */
 	TREAT_PACED,	  /* may queue for a lock that stalls traffic */
 	TREAT_CONCURRENT, /* waits long, but stalls nobody */
 } Treatment;
@@ -37,7 +38,6 @@ utility_run(const UtilityCall *call)
 }
 
 extern Treatment pace_treatment(const UtilityCall *call);
-extern bool pace_may_use_subtransaction(const Node *statement);
-extern bool pace_transaction_blocks_others(void);
+extern Oid pace_find_relation(const RangeVar *name);
 
 #endif /* DBCOORD_PACE_STMT_H */

@@ -1,0 +1,188 @@
+"""Paced DDL in a transaction that has done other things before."""
+
+import time
+
+import pytest
+
+from harness import PATIENCE, raises
+from pacing import (DDL_TIMEOUT, columns, create_tables, has_waited, open_transaction, paced,
+                    retries, start_blocked, start_queued)
+
+ALTER = "ALTER TABLE b ADD x int"
+
+
+@pytest.fixture
+def db(db):
+    return create_tables(db)
+
+
+@pytest.mark.parametrize("first", [
+    "ALTER TABLE a ADD x int", "CREATE INDEX ON a (id)", "DROP TABLE a", "TRUNCATE a",
+    "LOCK a IN SHARE MODE", "CREATE TABLE n (id int REFERENCES a)"])
+def test_second_table_gets_one_allowance(db, first):
+    blocker, session = open_transaction(db, "TABLE b"), paced(db, max_stall="100ms")
+    session.run(f"BEGIN; {first}")
+    with raises(*DDL_TIMEOUT) as caught:
+        session.start(ALTER).result(PATIENCE)
+    assert '"public.b"' in caught.value.diag.message_primary
+    assert f"process {blocker.pid}" in caught.value.diag.message_detail
+    assert "already blocks a table" in caught.value.diag.message_hint
+    assert retries(db, session) == 0
+    db.admin.run("SET lock_timeout = '1min'; INSERT INTO a VALUES (2)")
+
+
+@pytest.mark.parametrize("first", [
+    "INSERT INTO a VALUES (2)",
+    "CREATE TABLE n (id serial PRIMARY KEY, body text); ALTER TABLE n ALTER id TYPE bigint",
+    "CREATE TABLE n (); DROP TABLE n",
+    "TRUNCATE scratch", "DROP TABLE scratch",
+    "ALTER TABLE a SET (fillfactor = 50)",
+    "SAVEPOINT s; LOCK a; ROLLBACK TO s"])
+def test_locks_that_stall_nobody_leave_the_retries(db, first):
+    blocker, session = open_transaction(db, "TABLE b"), paced(db)
+    session.run("CREATE TEMP TABLE scratch ()")
+    session.run(f"BEGIN; {first}")
+    future = start_blocked(db, session, ALTER)
+    blocker.run("COMMIT")
+    future.result(PATIENCE)
+    session.run("COMMIT")
+    assert columns(db, "b") == ["id", "x"]
+
+
+def test_second_table_is_had_within_the_allowance(db):
+    blocker, session = open_transaction(db, "TABLE b"), paced(db, max_stall="1h")
+    future = start_queued(db, session, f"ALTER TABLE a ADD x int; {ALTER}")
+    blocker.run("COMMIT")
+    future.result(PATIENCE)
+    assert columns(db, "a") == columns(db, "b") == ["id", "x"]
+
+
+def test_lock_timeout_also_bounds_the_allowance(db):
+    open_transaction(db, "TABLE b")
+    with raises(*DDL_TIMEOUT):
+        paced(db, "50ms", max_stall="1h").start(f"LOCK a; {ALTER}").result(PATIENCE)
+
+
+def test_allowance_is_shared_and_renewed(db):
+    """Two hundred full allowances would outlast the test's patience."""
+    open_transaction(db, "TABLE b")
+    session = paced(db, max_stall="400ms")
+    session.start(f"""DO $$BEGIN LOCK a; FOR i IN 1..200 LOOP
+        BEGIN {ALTER}; EXCEPTION WHEN lock_not_available THEN END;
+        END LOOP; END$$""").result(PATIENCE)
+    assert db.admin.one("SELECT timeouts FROM coord_stats WHERE scope = 'dbcoord.ddl'"
+                        " AND datname = current_database()") == 200
+    started = time.monotonic()
+    with raises(*DDL_TIMEOUT):
+        session.run(f"LOCK a; {ALTER}")
+    assert time.monotonic() - started >= 0.3
+
+
+@pytest.mark.parametrize("statement", [
+    "COMMENT ON TABLE b IS 'x'", "ANALYZE b", "CREATE STATISTICS s ON (id + 1) FROM b"])
+def test_other_ddl_is_bounded_only_while_blocking(db, statement):
+    blocker = open_transaction(db, "LOCK b IN SHARE UPDATE EXCLUSIVE MODE")
+    session = paced(db, max_stall="20ms")
+    with raises(*DDL_TIMEOUT):
+        session.start(f"LOCK a; {statement}").result(PATIENCE)
+    future = start_queued(db, session, statement)
+    has_waited(db, session, "100ms")
+    blocker.run("COMMIT")
+    future.result(PATIENCE)
+    assert retries(db, session) == 0
+
+
+def test_one_lock_statement_gets_retries_for_all_tables(db):
+    blocker, session = open_transaction(db, "TABLE b"), paced(db)
+    future = start_blocked(db, session, f"LOCK a, b; ALTER TABLE a ADD x int; {ALTER}")
+    db.admin.run("SELECT; LOCK a IN ROW EXCLUSIVE MODE NOWAIT")
+    blocker.run("COMMIT")
+    future.result(PATIENCE)
+    assert columns(db, "a") == columns(db, "b") == ["id", "x"]
+
+
+def test_lock_nowait_does_not_retry(db):
+    open_transaction(db, "TABLE b")
+    with raises("55P03") as caught:
+        paced(db).start("BEGIN; LOCK b NOWAIT").result(PATIENCE)
+    assert caught.value.diag.message_primary == 'could not obtain lock on relation "b"'
+
+
+def test_lock_outside_a_block_fails(db):
+    with raises("25P01"):
+        paced(db).run("LOCK b")
+
+
+def test_retried_lock_takes_no_snapshot(db):
+    blocker, session = open_transaction(db, "INSERT INTO b VALUES (2)"), paced(db)
+    session.run("BEGIN ISOLATION LEVEL REPEATABLE READ")
+    future = start_blocked(db, session, "LOCK b")
+    blocker.run("COMMIT")
+    future.result(PATIENCE)
+    assert session.one("SELECT count(*) FROM b") == 2
+
+
+def subtransactions_written(session):
+    """Those of this transaction whose rows are in the catalogs.  The cache holds 64."""
+    return session.one("""
+        SELECT count(DISTINCT xmin::text) - 1 FROM (
+            SELECT xmin FROM pg_class UNION ALL SELECT xmin FROM pg_attribute
+            UNION ALL SELECT xmin FROM pg_depend) AS written
+        WHERE age(xmin) <= 0""")
+
+
+def test_hundreds_of_statements_keep_the_retries_for_an_old_table(db):
+    blocker, session = open_transaction(db, "TABLE b"), paced(db)
+    session.run("BEGIN")
+    for n in range(50):
+        session.run(f"""
+            CREATE SCHEMA s{n};
+            CREATE TABLE t{n} (id serial PRIMARY KEY, at timestamp);
+            ALTER TABLE t{n} ALTER at SET DEFAULT CURRENT_TIMESTAMP, SET (fillfactor = 90);
+            ALTER TABLE t{n} ADD parent int REFERENCES t0;
+            ALTER TABLE t{n} RENAME at TO created;
+            CREATE INDEX i{n} ON t{n} (created);
+            CREATE POLICY p ON t{n} USING (true);
+            CREATE VIEW v{n} AS TABLE t{n};
+            ALTER VIEW v{n} SET SCHEMA s{n};
+            DROP POLICY p ON t{n};
+            DROP INDEX i{n}""")
+    future = start_blocked(db, session, ALTER)
+    blocker.run("COMMIT")
+    future.result(PATIENCE)
+    assert 0 < subtransactions_written(session) <= 17
+    session.run("COMMIT")
+    assert columns(db, "b") == ["id", "x"]
+
+
+def test_out_of_subtransactions_there_is_one_attempt(db):
+    open_transaction(db, "TABLE b")
+    session = paced(db, max_stall="50ms")
+    session.run("BEGIN")
+    for n in range(100):
+        session.run(f"CREATE TABLE t{n} (LIKE a)")
+    assert subtransactions_written(session) == 48
+    with raises(*DDL_TIMEOUT) as caught:
+        session.start(ALTER).result(PATIENCE)
+    assert "too many DDL statements" in caught.value.diag.message_hint
+
+
+def test_cache_that_the_user_overflowed_is_not_spared(db):
+    blocker, session = open_transaction(db, "TABLE b"), paced(db)
+    session.run("BEGIN")
+    for n in range(2, 72):
+        session.run(f"SAVEPOINT s; INSERT INTO a VALUES ({n}); RELEASE s")
+    future = start_blocked(db, session, ALTER)
+    blocker.run("COMMIT")
+    future.result(PATIENCE)
+
+
+def test_looking_at_names_needs_no_privilege(db):
+    """A role can create a view in a schema that it may not look into."""
+    role, session = db.role(), paced(db)
+    db.admin.run(f"CREATE SCHEMA s; GRANT CREATE ON SCHEMA s TO {role}")
+    session.run(f"SET ROLE {role}; BEGIN")
+    for n in range(40):
+        session.run(f"CREATE VIEW s.v{n} AS SELECT 1")
+    session.run("COMMIT")
+    assert db.admin.one("SELECT count(*) FROM pg_views WHERE schemaname = 's'") == 40
