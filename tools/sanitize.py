@@ -11,9 +11,20 @@ from pathlib import Path
 FLAGS = "-g -O1 -fno-omit-frame-pointer -fsanitize=address,undefined -static-libubsan"
 
 
-def main() -> int:
-    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+def libraries_to_preload(directory: str) -> str:
+    """ASan's runtime, and an empty library whose constructor starts it before all others.
 
+    Otherwise it starts in the first malloc, which p11-kit's constructor calls under
+    glibc's locale lock, and the server hangs.
+    """
+    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    starter = f"{directory}/starter.so"
+    subprocess.run(["gcc", "-shared", "-fPIC", "-fsanitize=address", "-Wl,-z,initfirst",
+                    "-x", "c", os.devnull, "-o", starter], check=True, umask=0o022)
+    return f"{runtime}:{starter}"
+
+
+def main() -> int:
     # Reports go to files, as one may come from a process that no test watches.
     with tempfile.TemporaryDirectory(prefix="dbcoord-sanitize-") as directory:
         os.chmod(directory, 0o1777)
@@ -21,13 +32,13 @@ def main() -> int:
             **os.environ,
             "MAKE_ARGS": f"{os.environ.get('MAKE_ARGS', '')} CC=gcc COPT={shlex.quote(FLAGS)}",
             # The server is not instrumented, and ASan must be in place before it starts.
-            "SERVER_WRAPPER": shlex.join(["env", f"LD_PRELOAD={runtime}"]),
+            "SERVER_WRAPPER": shlex.join(["env", f"LD_PRELOAD={libraries_to_preload(directory)}"]),
             # PostgreSQL frees nothing at exit.
             "ASAN_OPTIONS": f"log_path={directory}/asan:detect_leaks=0:abort_on_error=1",
             "UBSAN_OPTIONS": f"log_path={directory}/ubsan:print_stacktrace=1",
         }
         status = subprocess.call([sys.executable, "-m", "pytest", *sys.argv[1:]], env=env)
-        reports = [path.read_text(errors="replace") for path in Path(directory).iterdir()]
+        reports = [path.read_text(errors="replace") for path in Path(directory).glob("*san.*")]
 
     # Many backends can meet one fault.
     for report in {report.partition("\n    #")[0]: report for report in reports}.values():
