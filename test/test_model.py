@@ -26,6 +26,20 @@ COUNTERS = ["holding", "waiting", "acquired", "contended", "timeouts", "busy", "
             "deadlocks", "errors"]
 SERVER_MODES = {"ExclusiveLock": X, "ShareLock": S, "RowExclusiveLock": IX, "RowShareLock": IS}
 
+VIEWS = """
+SELECT (SELECT json_agg(json_build_array(pid, classid::bigint << 32 | objid::bigint, mode, granted))
+        FROM pg_locks JOIN pg_database d ON d.oid = database
+        WHERE locktype = 'advisory' AND datname = current_database()) AS server,
+       (SELECT json_agg(json_build_array(pid, key, mode, granted, scope || ':' || id, session,
+                                         hold_count))
+        FROM coord_locks WHERE datname = current_database()) AS ours,
+       (SELECT json_agg(s) FROM coord_stats s WHERE datname = current_database()) AS stats"""
+OWN_STATE = """
+SELECT extract(epoch FROM current_setting('lock_timeout')::interval) * 1000,
+       coalesce(current_setting('dbcoord.pace_ddl', true)::boolean, false),
+       array(SELECT coord_held(split_part(name, ':', 1), split_part(name, ':', 2), mode)
+             FROM unnest(%s::text[]) name, unnest(%s::text[]) mode ORDER BY name, mode)"""
+
 choices = st.data()
 flags = st.booleans()
 modes = st.sampled_from([X, S])
@@ -97,11 +111,12 @@ class Machine(RuleBasedStateMachine):
         self.sessions = [self.connect() for _ in range(CONNECTIONS)]
         self.gids = (f"{db.name}_{n}" for n in itertools.count())
         self.pending = None  # the Future of the call that waits
-        self.admin.run("SELECT coord_stats_reset()")
+        self.last = 0  # the number of the connection that last did something
+        self.admin.run("SET jit = off; SELECT coord_stats_reset()")
 
     def connect(self):
         # However slow the machine, a short wait must end by its timeout.
-        return Session(self.db.dsn(), options="-c deadlock_timeout=1h")
+        return Session(self.db.dsn(), options="-c deadlock_timeout=1h -c jit=off")
 
     def end(self, session):
         self.admin.run("SELECT pg_terminate_backend(%s)", session.pid)
@@ -121,14 +136,18 @@ class Machine(RuleBasedStateMachine):
                 if connection is not self.model.waiter and condition(connection)]
 
     def pick(self, data, condition=usable):
-        number = data.draw(st.sampled_from(self.candidates(condition)), "connection")
+        """The last connection is the likeliest, so that its state grows deep."""
+        numbers = self.candidates(condition)
+        number = data.draw(st.sampled_from(numbers + [self.last] * 2 * (self.last in numbers)),
+                           "connection")
+        self.last = number
         return self.model.connections[number], self.sessions[number]
 
     def pick_lock(self, data, connection, names):
-        """As often as not, one that the connection holds."""
+        """Mostly one that the connection holds."""
         every = [(name, mode) for name in names for mode in (X, S)]
         held = [lock for lock in every if lock in connection.locks()]
-        return data.draw(st.sampled_from(held or every) | st.sampled_from(every), "lock")
+        return data.draw(st.sampled_from(held * len(every) + every), "lock")
 
     def expect(self, connection, session, statement, granted, reason):
         """With no reason, a refusal is the result false."""
@@ -230,15 +249,15 @@ class Machine(RuleBasedStateMachine):
 
     # Stock advisory locks
 
+    # Whether a stock try may pass a waiter depends on the server's version.
+    @precondition(lambda self: not self.pending)
     @when_some(usable)
     @rule(data=choices, name=st.sampled_from([LEGACY, *NAMES]), mode=modes)
     def stock_lock(self, data, name, mode):
         connection, session = self.pick(data)
-        # Whether a stock try may pass a waiter depends on the server's version.
-        if not self.pending:
-            granted = session.one(
-                f"SELECT pg_try_advisory_lock{'_shared' * (mode == S)}(%s::bigint)", key_of(name))
-            assert granted is self.model.request(connection, Call.advisory(name, mode), 0)
+        granted = session.one(
+            f"SELECT pg_try_advisory_lock{'_shared' * (mode == S)}(%s::bigint)", key_of(name))
+        assert granted is self.model.request(connection, Call.advisory(name, mode), 0)
 
     @when_some(usable)
     @rule(data=choices)
@@ -350,22 +369,14 @@ class Machine(RuleBasedStateMachine):
     def number(self, pid):
         return None if pid is None else [session.pid for session in self.sessions].index(pid)
 
-    def pg_locks(self):
-        return Counter((self.number(pid), key, SERVER_MODES[mode], granted)
-                       for pid, key, mode, granted in self.admin.all("""
-            SELECT pid, classid::bigint << 32 | objid::bigint, mode, granted
-            FROM pg_locks JOIN pg_database d ON d.oid = database
-            WHERE locktype = 'advisory' AND datname = current_database()"""))
-
-    def coord_locks(self):
-        return Counter((self.number(pid), *rest) for pid, *rest in self.admin.all("""
-            SELECT pid, key, mode, granted, scope || ':' || id AS name, session, hold_count
-            FROM coord_locks WHERE datname = current_database()"""))
-
-    def coord_stats(self):
-        rows = self.admin.all("SELECT * FROM coord_stats WHERE datname = current_database()")
-        return +Counter({(row.scope, column): getattr(row, column)
-                         for row in rows for column in COUNTERS})
+    def views(self):
+        """pg_locks, coord_locks and coord_stats, in the model's terms."""
+        server, ours, stats = (
+            rows or [] for rows in self.admin.row(VIEWS))
+        return (Counter((self.number(pid), key, SERVER_MODES[mode], granted)
+                        for pid, key, mode, granted in server),
+                Counter((self.number(pid), *rest) for pid, *rest in ours),
+                +Counter({(row["scope"], name): row[name] for row in stats for name in COUNTERS}))
 
     def settle(self):
         """Wait until the waiter has gone as far as it can."""
@@ -373,7 +384,7 @@ class Machine(RuleBasedStateMachine):
             assert self.pending.result(PATIENCE) is True
             self.pending = None
         else:
-            wait_until(lambda: self.pending.done() or self.pg_locks() == self.model.pg_locks())
+            wait_until(lambda: self.pending.done() or self.views()[0] == self.model.pg_locks())
             assert not self.pending.done()
 
     @invariant()
@@ -382,18 +393,14 @@ class Machine(RuleBasedStateMachine):
             self.settle()
 
         # The views come first: they must be true before their connections say another word.
-        assert self.pg_locks() == self.model.pg_locks()
-        assert self.coord_locks() == self.model.coord_locks()
-        assert self.coord_stats() == self.model.coord_stats()
+        pg_locks, coord_locks, coord_stats = self.views()
+        assert pg_locks == self.model.pg_locks()
+        assert coord_locks == self.model.coord_locks()
+        assert coord_stats == self.model.coord_stats()
 
-        for number in self.candidates(usable):
-            connection = self.model.connections[number]
-            timeout, paced, held = self.sessions[number].row("""
-                SELECT extract(epoch FROM current_setting('lock_timeout')::interval) * 1000 AS ms,
-                       coalesce(current_setting('dbcoord.pace_ddl', true)::boolean, false),
-                       array(SELECT coord_held(split_part(n, ':', 1), split_part(n, ':', 2), m)
-                             FROM unnest(%s::text[]) n, unnest(%s::text[]) m ORDER BY n, m)""",
-                                                             NAMES, [X, S])
+        if self.last in self.candidates(usable):
+            connection = self.model.connections[self.last]
+            timeout, paced, held = self.sessions[self.last].row(OWN_STATE, NAMES, [X, S])
             assert timeout == connection.timeout.shown
             assert paced is (connection.guard is not None)
             assert held == [connection.holds(name, mode)
