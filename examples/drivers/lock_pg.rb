@@ -1,0 +1,16 @@
+require "pg"
+
+def with_lock(conn, scope, id, timeout_ms, attempts: 3)
+  function = id.is_a?(Array) ? "coord_lock_many" : "coord_lock"
+  param = id.is_a?(Array) ? PG::TextEncoder::Array.new.encode(id) : id
+  conn.transaction do
+    conn.exec_params("SELECT #{function}($1, $2, $3)", [scope, param, timeout_ms])
+    yield
+  end
+rescue PG::ServerError => error
+  reason = error.result&.error_field(PG::PG_DIAG_CONSTRAINT_NAME)
+  raise unless reason == "coord_lock_timeout" || error.is_a?(PG::TRDeadlockDetected)
+  raise if (attempts -= 1) <= 0
+  sleep rand * 0.1
+  retry
+end

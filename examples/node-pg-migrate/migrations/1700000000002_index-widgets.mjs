@@ -1,0 +1,8 @@
+export function up(pgm) {
+  pgm.noTransaction();
+  pgm.createIndex("widgets", "name", {
+    name: "widgets_name",
+    concurrently: true,
+    ifNotExists: true,
+  });
+}

@@ -1,0 +1,1 @@
+CREATE TABLE events (id bigserial PRIMARY KEY, body text NOT NULL);

@@ -1,0 +1,1 @@
+ALTER TABLE events ADD received_at timestamptz NOT NULL DEFAULT now();
