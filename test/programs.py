@@ -67,14 +67,13 @@ def guard_waiters(db):
 
 
 def record_ddl(db):
-    """Fill the table `ddl` with each object that DDL makes or alters, and its settings."""
+    """Fill the table `ddl` with each object that DDL makes or alters, and its timeout."""
     db.admin.run("""
-        CREATE TABLE ddl (n serial, object text, statement_timeout text, lock_timeout text);
+        CREATE TABLE ddl (n serial, object text, statement_timeout text);
         CREATE FUNCTION record_ddl() RETURNS event_trigger SECURITY DEFINER LANGUAGE plpgsql AS $$
         BEGIN
-            INSERT INTO ddl (object, statement_timeout, lock_timeout)
-            SELECT DISTINCT object_identity, current_setting('statement_timeout'),
-                   current_setting('lock_timeout')
+            INSERT INTO ddl (object, statement_timeout)
+            SELECT DISTINCT object_identity, current_setting('statement_timeout')
             FROM pg_event_trigger_ddl_commands();
         END $$;
         CREATE EVENT TRIGGER record_ddl ON ddl_command_end EXECUTE FUNCTION record_ddl()""")

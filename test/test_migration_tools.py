@@ -12,7 +12,7 @@ from programs import guard_waiters, indexes, old_snapshot, record_ddl, stalled_b
 
 server, start = programs.server, programs.start
 REPLICAS = 4
-STATEMENT_TIMEOUT = 2  # Seconds.
+ROLE_TIMEOUT = 2  # Seconds.
 
 
 class Tool(NamedTuple):
@@ -38,12 +38,13 @@ def replica(db, start):
     """Start a tool as the database's owner, who is no superuser."""
     role = db.role()
     db.admin.run(f"ALTER DATABASE {db.name} OWNER TO {role}")
-    db.admin.run(f"ALTER ROLE {role} SET statement_timeout = '{STATEMENT_TIMEOUT}s'")
+    db.admin.run(f"ALTER ROLE {role} SET statement_timeout = '{ROLE_TIMEOUT}s'")
 
     def replica(tool):
         if tool is DBMATE:
             db.admin.run(f"ALTER ROLE {role} SET session_preload_libraries = 'dbcoord'")
             db.admin.run(f"ALTER ROLE {role} SET dbcoord.pace_ddl = on")
+            db.admin.run(f"ALTER ROLE {role} SET lock_timeout = '{ROLE_TIMEOUT}s'")
         return start(tool.directory, tool.command, user=role)
     return replica
 
@@ -64,8 +65,8 @@ def test_racing_replicas_migrate_once(db, replica, tool):
     wait_until(lambda: guard_waiters(db) == REPLICAS)
     db.admin.run("SELECT coord_migrate_release()")
 
-    # Both the build and the others' waits outlast the role's statement_timeout.
-    stalled_build(db, snapshot, seconds=STATEMENT_TIMEOUT + 0.1)
+    # Both the build and the others' waits outlast the role's timeouts.
+    stalled_build(db, snapshot, seconds=ROLE_TIMEOUT + 0.1)
     wait_until(lambda: guard_waiters(db) == REPLICAS - 1)
     snapshot.run("COMMIT")
 

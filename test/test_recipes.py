@@ -160,9 +160,9 @@ class TestGateway:
         db.admin.run("CREATE TRIGGER gate BEFORE INSERT ON settings"
                      " FOR EACH ROW EXECUTE FUNCTION gate()")
 
-        def gateway(bound_ms=PATIENCE * 1000):
+        def gateway(bound_ms=PATIENCE * 1000, **variables):
             port = port_of(start("recipes", ["node", "gateway.mjs"],
-                                 PORT="0", BOUND_MS=str(bound_ms)))
+                                 PORT="0", BOUND_MS=str(bound_ms), **variables))
             return lambda path: background(request, port, "PUT", path)
         return gateway
 
@@ -183,8 +183,9 @@ class TestGateway:
             db.admin.run("SELECT pg_advisory_unlock(1)")
             assert [response.result().status for response in responses] == [204, 204]
 
-    def test_old_and_new_replicas_take_turns(self, db, gateway):
-        put, old = gateway(), db.connect()
+    def test_old_and_new_replicas_take_turns_behind_a_pooler(self, db, gateway, pgbouncer):
+        url = f"postgresql:///{db.name}?{'&'.join(pgbouncer.split())}"
+        put, old = gateway(DATABASE_URL=url), db.connect()
         for path in ["/", "/a", "/a/1"]:
             old.run("SELECT pg_advisory_lock(%s)", self.LEGACY_KEY)
             db.admin.run("SELECT pg_advisory_lock(1)")
@@ -196,6 +197,7 @@ class TestGateway:
             assert old.one("SELECT pg_try_advisory_xact_lock(%s)", self.LEGACY_KEY) is False
             db.admin.run("SELECT pg_advisory_unlock(1)")
             assert response.result().status == 204
+        assert db.admin.one("SELECT count(*) FROM settings") == 3
 
     def test_timeout_is_a_retryable_status(self, db, gateway):
         put = gateway(bound_ms=500)
