@@ -14,13 +14,6 @@
 #include "features/guard_settings.h"
 #include "server/overlay.h"
 
-typedef struct Guard
-{
-	GuardTerms terms;
-	int64 ordinal; /* which claim of its hold it is */
-	struct Guard *older;
-} Guard;
-
 typedef struct Setting
 {
 	Overlay overlay;
@@ -28,14 +21,20 @@ typedef struct Setting
 	bool is_ceiling; /* a lower value that is already in force stays */
 } Setting;
 
-static Overlay lock_timeout = {"lock_timeout"};
-static Overlay statement_timeout = {"statement_timeout"};
+/* The values of these two are arguments. */
+enum
+{
+	SETTING_LOCK_TIMEOUT,
+	SETTING_STATEMENT_TIMEOUT
+};
 
 /*
  * The connection check frees the guard of a client that is killed during a
  * statement.  The TCP settings free that of an unplugged one in a minute.
  */
-static Setting fixed[] = {
+static Setting settings[] = {
+	{{"lock_timeout"}},
+	{{"statement_timeout"}},
 	{{"dbcoord.pace_ddl"}, true},
 	{{"idle_session_timeout"}, 0},
 #if HAVE_TRANSACTION_TIMEOUT
@@ -48,35 +47,44 @@ static Setting fixed[] = {
 	{{"tcp_user_timeout"}, 60000, true},
 };
 
+#define NUM_SETTINGS ((int) lengthof(settings))
+
+typedef struct Guard
+{
+	LOCKTAG tag;
+	bool session;
+	int64 ordinal; /* which claim of its hold it is */
+	int values[NUM_SETTINGS];
+	int covered[NUM_SETTINGS]; /* by a newer guard; the holder may have SET them
+								*/
+	struct Guard *older;
+} Guard;
+
 static Guard *newest;
 static Guard *reserved;
 
 static void
 for_all_overlays(void (*action)(Overlay *overlay))
 {
-	action(&lock_timeout);
-	action(&statement_timeout);
-	for (int i = 0; i < (int) lengthof(fixed); i++)
-		action(&fixed[i].overlay);
+	for (int i = 0; i < NUM_SETTINGS; i++)
+		action(&settings[i].overlay);
 }
 
-static void
-put_in_force(const GuardTerms *terms)
+static int
+value_under(const GuardTerms *terms, int i)
 {
-	overlay_set(&lock_timeout, terms->lock_timeout);
-	overlay_set(&statement_timeout, terms->statement_timeout);
-	for (int i = 0; i < (int) lengthof(fixed); i++)
-	{
-		Setting *setting = &fixed[i];
-		int current = overlay_current(&setting->overlay);
+	Setting *setting = &settings[i];
+	int current = overlay_current(&setting->overlay);
 
-		overlay_set(&setting->overlay, setting->is_ceiling && current > 0
-										   ? Min(current, setting->value)
-										   : setting->value);
-	}
+	if (i == SETTING_LOCK_TIMEOUT)
+		return terms->lock_timeout;
+	if (i == SETTING_STATEMENT_TIMEOUT)
+		return terms->statement_timeout;
+	return setting->is_ceiling && current > 0 ? Min(current, setting->value)
+											  : setting->value;
 }
 
-/* Call before taking a guard, so that guard_settings_apply cannot fail. */
+/* Call before taking a guard, so that guard_settings_apply has its memory. */
 void
 guard_settings_reserve(void)
 {
@@ -89,18 +97,37 @@ void
 guard_settings_apply(const GuardTerms *terms)
 {
 	const Hold *hold = holds_find(&terms->tag, MODE_EXCLUSIVE, terms->session);
+	Guard *guard = reserved;
 
-	*reserved = (Guard){*terms, hold->claims, newest};
-	newest = reserved;
 	reserved = NULL;
-	put_in_force(terms);
+	guard->tag = terms->tag;
+	guard->session = terms->session;
+	guard->ordinal = hold->claims;
+	guard->older = newest;
+	newest = guard;
+
+	for (int i = 0; i < NUM_SETTINGS; i++)
+	{
+		Overlay *overlay = &settings[i].overlay;
+
+		if (guard->older != NULL)
+			guard->older->covered[i] = overlay_committed(overlay);
+		guard->values[i] = value_under(terms, i);
+		overlay_set(overlay, guard->values[i], guard->values[i]);
+	}
+}
+
+static void
+resume(const Guard *guard)
+{
+	for (int i = 0; i < NUM_SETTINGS; i++)
+		overlay_set(&settings[i].overlay, guard->covered[i], guard->values[i]);
 }
 
 static bool
 is_held(const Guard *guard)
 {
-	const Hold *hold =
-		holds_find(&guard->terms.tag, MODE_EXCLUSIVE, guard->terms.session);
+	const Hold *hold = holds_find(&guard->tag, MODE_EXCLUSIVE, guard->session);
 
 	return hold != NULL && hold->claims >= guard->ordinal;
 }
@@ -144,7 +171,7 @@ guard_settings_follow(void)
 	if (newest == NULL)
 		withdraw();
 	else if (newest_ended)
-		put_in_force(&newest->terms);
+		resume(newest);
 }
 
 /* Call between statements: to a holder, RESET means the guard's value. */

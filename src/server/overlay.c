@@ -62,6 +62,19 @@ write_place(const Overlay *overlay, config_var_value *place, int value)
 		place->val.intval = value;
 }
 
+/* The value that a rollback of the whole transaction would leave. */
+int
+overlay_committed(Overlay *overlay)
+{
+	const GucStack *level = setting_of(overlay)->stack;
+
+	if (level == NULL)
+		return overlay_current(overlay);
+	while (level->prev != NULL)
+		level = level->prev;
+	return read_place(overlay, &level->prior);
+}
+
 /* What lies under a value, which may or may not carry a note. */
 static Underlying
 underlying(const Overlay *overlay, const void *note, int value,
@@ -162,7 +175,7 @@ assign(const Overlay *overlay, Underlying to)
 
 /* Put a value in force, over any SET that came before. */
 void
-overlay_set(Overlay *overlay, int value)
+overlay_set(Overlay *overlay, int value, int after_reset)
 {
 	Underlying under = under_current(overlay);
 	struct config_generic *setting = overlay->setting;
@@ -185,7 +198,7 @@ overlay_set(Overlay *overlay, int value)
 		}
 	}
 
-	overlay->value = value;
+	overlay->after_reset = after_reset;
 	overlay->active = true;
 }
 
@@ -203,7 +216,7 @@ overlay_refresh(Overlay *overlay)
 
 	if (setting->source != PGC_S_SESSION)
 	{
-		assign(overlay, (Underlying){true, overlay->value});
+		assign(overlay, (Underlying){true, overlay->after_reset});
 		attach_note(&setting->extra, overlay->earlier);
 	}
 	else

@@ -18,12 +18,13 @@ typedef struct Overlay
 	const char *name;
 	struct config_generic *setting;
 	bool active;
-	int value;
+	int after_reset;	/* the value that RESET gives */
 	Underlying earlier; /* the session's value from before the overlay */
 } Overlay;
 
 extern int overlay_current(Overlay *overlay);
-extern void overlay_set(Overlay *overlay, int value);
+extern int overlay_committed(Overlay *overlay);
+extern void overlay_set(Overlay *overlay, int value, int after_reset);
 extern void overlay_refresh(Overlay *overlay);
 extern void overlay_forget_earlier(Overlay *overlay);
 extern void overlay_clear(Overlay *overlay);
