@@ -7,6 +7,7 @@
  */
 #include "postgres.h"
 
+#include "access/xact.h"
 #include "access/xlog.h"
 #include "miscadmin.h"
 
@@ -22,6 +23,12 @@ refuse_on_standby(const char *what)
 				errmsg("cannot take %s on a standby", what),
 				errdetail("It would exclude nobody on the primary."),
 				errhint("Connect to the primary."));
+
+	/* A worker's lock would end with the worker. */
+	if (IsInParallelMode())
+		ereport(ERROR, errcode(ERRCODE_INVALID_TRANSACTION_STATE),
+				errmsg("cannot take %s during a parallel operation", what),
+				errhint("Mark the calling function PARALLEL UNSAFE."));
 }
 
 /* Begin an empty request, with room for its steps. */

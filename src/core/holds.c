@@ -17,6 +17,7 @@
 
 #include "access/xact.h"
 #include "miscadmin.h"
+#include "tcop/pquery.h"
 #include "utils/memutils.h"
 
 #include "core/holds.h"
@@ -70,11 +71,17 @@ static dlist_head session_holds = DLIST_STATIC_INIT(session_holds);
 /* In the order of their last grants, so an abort looks only at the tail. */
 static dlist_head transaction_holds = DLIST_STATIC_INIT(transaction_holds);
 
-/*
- * May this transaction release session locks behind our back?  At first we
- * cannot know, as the library may have been loaded in mid-statement.
- */
-static bool in_doubt = true;
+/* May this transaction release session locks behind our back? */
+static bool in_doubt;
+
+/* Has it taken a lock in a cursor?  One that fails later takes that along. */
+static bool granted_in_cursor;
+
+static bool
+is_lost(const Hold *hold)
+{
+	return lockmgr_hold_count(&hold->lock) < hold->count;
+}
 
 Hold *
 holds_find(const LOCKTAG *tag, LOCKMODE mode, bool session)
@@ -104,6 +111,12 @@ holds_open(LockStep *step, bool session)
 		create_ledger();
 
 	step->hold = holds_find(&step->tag, step->mode, session);
+	if (step->hold != NULL && session && unlikely(is_lost(step->hold)))
+	{
+		holds_doubt();
+		holds_reconcile();
+		step->hold = holds_find(&step->tag, step->mode, session);
+	}
 	if (step->hold != NULL)
 		return;
 
@@ -134,6 +147,8 @@ holds_granted(Hold *hold, TimestampTz now)
 	{
 		hold->newest = GetCurrentSubTransactionId();
 		dlist_move_tail(&transaction_holds, &hold->node);
+		if (ActivePortal != NULL && ActivePortal->name[0] != '\0')
+			granted_in_cursor = true;
 	}
 }
 
@@ -343,12 +358,6 @@ is_users(const Hold *hold)
 }
 
 static bool
-is_lost(const Hold *hold)
-{
-	return lockmgr_hold_count(&hold->lock) < hold->count;
-}
-
-static bool
 is_any(const Hold *hold)
 {
 	return true;
@@ -419,10 +428,10 @@ holds_after_subabort(SubTransactionId aborted)
 		Hold *hold = dlist_container(Hold, node, node);
 		int64 left;
 
-		if (hold->newest < aborted)
+		if (hold->newest < aborted && !granted_in_cursor)
 			break;
 		node = node->prev;
-		hold->newest = aborted - 1; /* what is left is from before it */
+		hold->newest = Min(hold->newest, aborted - 1);
 		left = Min(lockmgr_hold_count(&hold->lock), hold->count);
 		reduce(hold, left, Min(hold->claims, left), GetCurrentTimestamp());
 	}
@@ -433,6 +442,9 @@ holds_after_subabort(SubTransactionId aborted)
 void
 holds_after_transaction(void)
 {
+	/* Loaded in mid-statement, we may have missed a stock unlock call. */
+	static bool first = true;
+
 	if (!dlist_is_empty(&transaction_holds))
 	{
 		TimestampTz now = GetCurrentTimestamp();
@@ -441,8 +453,9 @@ holds_after_transaction(void)
 			reduce(dlist_tail_element(Hold, node, &transaction_holds), 0, 0,
 				   now);
 	}
+	in_doubt |= first;
 	holds_reconcile();
-	in_doubt = false;
+	first = in_doubt = granted_in_cursor = false;
 }
 
 /* Unclaimed holds are left if the backend was terminated during a call. */
