@@ -1,6 +1,8 @@
 """Connections, databases and waits, as the tests use them."""
 
+import collections
 import contextlib
+import functools
 import itertools
 import threading
 import time
@@ -8,7 +10,6 @@ from concurrent.futures import Future
 
 import psycopg
 import pytest
-from psycopg.rows import namedtuple_row
 
 PATIENCE = 60  # Seconds. Only a failing test waits this long.
 _serial = itertools.count()
@@ -47,12 +48,22 @@ def raises(sqlstate, reason=None):
         assert caught.value.diag.constraint_name == reason
 
 
+@functools.lru_cache(maxsize=None)
+def _row_type(names):
+    return collections.namedtuple("Row", names, rename=True)
+
+
+def _rows(cursor):
+    """Named tuples that, unlike psycopg's, allow two columns of one name."""
+    return _row_type(tuple(column.name for column in cursor.description or ()))._make
+
+
 class Session:
     """An autocommit connection that keeps its notices: tests write BEGIN themselves."""
 
     def __init__(self, dsn, **options):
         self.conn = psycopg.connect(dsn, autocommit=True, prepare_threshold=None,
-                                    row_factory=namedtuple_row, **options)
+                                    row_factory=_rows, **options)
         self.pid = self.conn.info.backend_pid
         self.notices = []
         self.conn.add_notice_handler(lambda n: self.notices.append(

@@ -106,6 +106,10 @@ lockmgr_freeze(const LOCKTAG *tag)
 	return partition;
 }
 
+/*
+ * PREPARE zeroes its stand-in's empty lists without the partition's lock.  The
+ * loop takes a zeroed list for an empty one.
+ */
 static PROCLOCK *
 find_proclock(PGPROC *proc, const LOCKTAG *tag, int partition)
 {
@@ -164,50 +168,37 @@ group_leader(PGPROC *proc)
 }
 
 /* As in pg_blocking_pids, a parallel query's leader stands for its workers. */
-static List *
-add_blocker(List *blockers, PGPROC *proc, PGPROC *requester, bool holds)
+static Blocker *
+add_blocker(Blocker *next, PGPROC *proc, PGPROC *requester, bool holds)
 {
-	Blocker *blocker;
-
 	proc = group_leader(proc);
 	if (proc == group_leader(requester))
-		return blockers;
+		return next;
 
-	blocker = palloc(sizeof(Blocker));
-	blocker->number = proc_number(proc);
-	blocker->pid = proc->pid;
-	blocker->xid = proc->xid;
-	blocker->lxid = proc_lxid(proc);
-	blocker->holds = holds;
-	blocker->cancellable = (proc->statusFlags & PROC_IS_AUTOVACUUM) &&
-						   !(proc->statusFlags & PROC_VACUUM_FOR_WRAPAROUND);
-	return lappend(blockers, blocker);
+	next->number = proc_number(proc);
+	next->pid = proc->pid;
+	next->xid = proc->xid;
+	next->lxid = proc_lxid(proc);
+	next->holds = holds;
+	next->cancellable = (proc->statusFlags & PROC_IS_AUTOVACUUM) &&
+						!(proc->statusFlags & PROC_VACUUM_FOR_WRAPAROUND);
+	return next + 1;
 }
 
-static List *
-collect_blockers(const LOCKTAG *tag, LOCKMODE mode, PGPROC *requester,
-				 bool with_queue)
+/* Fills an array with room for every process, and returns its end. */
+static Blocker *
+find_blockers(Blocker *next, LOCK *lock, LOCKMODE mode, PGPROC *requester,
+			  bool with_queue)
 {
-	LWLock *partition = lockmgr_freeze(tag);
-	LOCK *lock = find_lock(tag, requester);
-	List *blockers = NIL;
-	LOCKMASK conflicts;
+	LOCKMASK conflicts = GetLocksMethodTable(lock)->conflictTab[mode];
 	dlist_iter iter;
 
-	if (lock == NULL)
-	{
-		LWLockRelease(partition);
-		return NIL;
-	}
-
-	conflicts = GetLocksMethodTable(lock)->conflictTab[mode];
 	shared_list_foreach(iter, lock->procLocks)
 	{
 		PROCLOCK *proclock = shared_list_item(PROCLOCK, lockLink, iter);
 
 		if (proclock->holdMask & conflicts)
-			blockers =
-				add_blocker(blockers, proclock->tag.myProc, requester, true);
+			next = add_blocker(next, proclock->tag.myProc, requester, true);
 	}
 
 	shared_list_foreach(iter, lock->waitProcs)
@@ -218,10 +209,30 @@ collect_blockers(const LOCKTAG *tag, LOCKMODE mode, PGPROC *requester,
 			break;
 		if ((LOCKBIT_ON(ahead->waitLockMode) & conflicts) &&
 			!(ahead->waitProcLock->holdMask & conflicts))
-			blockers = add_blocker(blockers, ahead, requester, false);
+			next = add_blocker(next, ahead, requester, false);
 	}
+	return next;
+}
 
+/* No error may leave the partition locked: callers release locks in PG_CATCH. */
+static List *
+collect_blockers(const LOCKTAG *tag, LOCKMODE mode, PGPROC *requester,
+				 bool with_queue)
+{
+	Blocker *found = palloc(lockmgr_proc_count() * sizeof(Blocker));
+	Blocker *end = found;
+	LWLock *partition = lockmgr_freeze(tag);
+	LOCK *lock = find_lock(tag, requester);
+	List *blockers = NIL;
+
+	if (lock != NULL)
+		end = find_blockers(found, lock, mode, requester, with_queue);
 	LWLockRelease(partition);
+
+	for (const Blocker *blocker = found; blocker < end; blocker++)
+		blockers = lappend(blockers, memcpy(palloc(sizeof(Blocker)), blocker,
+											sizeof(Blocker)));
+	pfree(found);
 	return blockers;
 }
 
