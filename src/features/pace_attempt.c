@@ -10,7 +10,6 @@
 #include "postgres.h"
 
 #include "access/xact.h"
-#include "storage/ipc.h"
 #include "utils/resowner.h"
 
 #include "features/pace_attempt.h"
@@ -46,10 +45,6 @@ look_in(void *arg, TimestampTz now)
 	Duration tick = pace_tick(attempt->waited + attempt->worked);
 	Duration left;
 	LockRef lock = {0};
-
-	/* A FATAL error leaves the alarm running, and will take MyProc away. */
-	if (proc_exit_inprogress)
-		return ALARM_RING;
 
 	attempt->last_tick = now;
 	if (!lockmgr_awaited(MyProc, &lock.tag, &lock.mode) ||
