@@ -118,6 +118,9 @@ alarm_stop(Alarm *alarm)
 bool
 alarm_catch(Alarm *alarm)
 {
+	/* ProcessInterrupts threw before it had looked at the other interrupts. */
+	InterruptPending = true;
+
 	alarm_stop(alarm);
 	return alarm->rang && cancels == alarm->cancels_before &&
 		   geterrcode() == ERRCODE_QUERY_CANCELED;
