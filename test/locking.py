@@ -1,0 +1,42 @@
+"""What the tests of locks share: keys, and the server's own account of who holds what."""
+
+import hashlib
+
+MODES = {"ExclusiveLock": "exclusive", "ShareLock": "shared",
+         "RowExclusiveLock": "intent exclusive", "RowShareLock": "intent shared"}
+
+
+def key(name):
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "big", signed=True)
+
+
+def pg_locks(db):
+    """The database's advisory locks, as a set of (pid, key, mode, granted)."""
+    return {(pid, lock_key, MODES[mode], granted) for pid, lock_key, mode, granted in db.admin.all(
+        """SELECT pid, classid::bigint << 32 | objid::bigint AS key, mode, granted
+           FROM pg_locks JOIN pg_database d ON d.oid = database
+           WHERE locktype = 'advisory' AND datname = current_database()""")}
+
+
+def held(db, session):
+    """The (key, mode) pairs that pg_locks shows as granted to a session."""
+    return {(lock_key, mode) for pid, lock_key, mode, granted in pg_locks(db)
+            if pid == session.pid and granted}
+
+
+def shown(db):
+    """coord_locks as {(name, mode): holds}, once checked against pg_locks and coord_stats."""
+    rows = db.admin.all("SELECT * FROM coord_locks WHERE datname = current_database()")
+    assert {(row.pid, row.key, row.mode, row.granted) for row in rows} == pg_locks(db)
+
+    named = [row for row in rows if row.scope and row.granted]
+    holds = {}
+    for row in named:
+        name = f"{row.scope}:{row.id}"
+        assert row.key == (int(row.id) if row.scope == "dbcoord.legacy" else key(name))
+        holds[name, row.mode] = holds.get((name, row.mode), 0) + row.hold_count
+
+    assert db.admin.one("""SELECT COALESCE(sum(holding), 0) AS holding FROM coord_stats
+                           WHERE datname = current_database()""") == sum(
+        row.mode in ("shared", "exclusive") for row in named)
+    return holds
