@@ -113,8 +113,9 @@ def test_one_call_takes_the_legacy_key_then_within_then_keys_ascending(db):
     holder, caller = db.connect(), db.connect()
     holder.run("SELECT pg_advisory_lock(k) FROM unnest(%s::bigint[]) k", order)
 
-    call = caller.start("SELECT coord_lock_many('s', %s::int[], -1, within => %s, legacy_key => 77)",
-                        list(range(8)), parents)
+    call = caller.start(
+        "SELECT coord_lock_many('s', %s::int[], -1, within => %s, legacy_key => 77)",
+        list(range(8)), parents)
     for position, awaited in enumerate(order):
         db.wait_blocked(caller)
         assert {(k, granted) for pid, k, _, granted in pg_locks(db) if pid == caller.pid} == {

@@ -194,13 +194,15 @@ def test_an_interrupted_call_holds_what_it_held_before(db, function, timeout):
     assert held(db, caller) == set()
 
 
-@pytest.mark.parametrize("max_locks, sqlstate", [(-1, "54000"), (1000000, "53200")])
-def test_a_call_for_too_many_locks_takes_none(make_server, max_locks, sqlstate):
-    db = Database(make_server({"dbcoord.max_locks": max_locks}))
-    with raises(sqlstate):
-        db.admin.run("""SELECT coord_try_lock_many('s', array_agg(id), session => true)
-                        FROM generate_series(1, 100000) id""")
-    assert shown(db) == {}
+def test_a_call_for_too_many_locks_takes_none(make_server):
+    """First the budget refuses it, and then the server's full lock table."""
+    db = Database(make_server())
+    for max_locks, sqlstate in [(-1, "54000"), (1000000, "53200")]:
+        db.admin.run(f"SET dbcoord.max_locks = {max_locks}")
+        with raises(sqlstate):
+            db.admin.run("""SELECT coord_try_lock_many('s', array_agg(id), session => true)
+                            FROM generate_series(1, 100000) id""")
+        assert shown(db) == {}
 
 
 def test_a_deadlock_names_the_lock_and_keeps_earlier_session_locks(db, holder):
