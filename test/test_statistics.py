@@ -34,19 +34,23 @@ def time_out(db, scope, ids):
                             scope, ids)
 
 
+def run_together(db, connections, query):
+    sessions = [db.connect() for _ in range(connections)]
+    for run in [session.start(query) for session in sessions]:
+        run.result()
+
+
 def test_a_concurrent_run_is_counted_exactly(db):
     holder = db.connect()
     holder.run("SELECT coord_lock('s', 'taken', session => true)")
     db.admin.run("INSERT INTO coord_policy (scope, max_waiters) VALUES ('full', 0)")
     holder.run("SELECT coord_lock('full', 1, session => true)")
-    workers = [db.connect() for _ in range(6)]
-    for run in [worker.start("""DO $$ BEGIN FOR i IN 1..1000 LOOP
-            PERFORM coord_lock_many('s', ARRAY[pg_backend_pid(), -pg_backend_pid()]);
-            PERFORM coord_try_lock('s', 'taken'), coord_try_lock('full', 1, 1000);
-            PERFORM coord_try_lock('s', 'taken', 0.1) WHERE i % 20 = 0;
-            IF i % 2 = 0 THEN COMMIT; ELSE ROLLBACK; END IF;
-        END LOOP; END $$""") for worker in workers]:
-        run.result()
+    run_together(db, 6, """DO $$ BEGIN FOR i IN 1..1000 LOOP
+        PERFORM coord_lock_many('s', ARRAY[pg_backend_pid(), -pg_backend_pid()]);
+        PERFORM coord_try_lock('s', 'taken'), coord_try_lock('full', 1, 1000);
+        PERFORM coord_try_lock('s', 'taken', 0.1) WHERE i % 20 = 0;
+        IF i % 2 = 0 THEN COMMIT; ELSE ROLLBACK; END IF;
+    END LOOP; END $$""")
     assert counters(db, "s") == dict(holding=1, acquired=12001, holds=12000, busy=6000,
                                      timeouts=300, waits=300)
     assert counters(db, "full") == dict(holding=1, acquired=1, rejected=6000)
@@ -199,11 +203,10 @@ def test_reset_during_load_spares_other_scopes(db):
 
     resets = background(reset)
     try:
-        for run in [db.connect().start("""DO $$ BEGIN FOR i IN 1..5000 LOOP
-                PERFORM coord_lock('kept', 1, mode => 'shared'), coord_lock('reset', i % 2, -1);
-                COMMIT;
-            END LOOP; END $$""") for _ in range(4)]:
-            run.result()
+        run_together(db, 4, """DO $$ BEGIN FOR i IN 1..5000 LOOP
+            PERFORM coord_lock('kept', 1, mode => 'shared'), coord_lock('reset', i % 2, -1);
+            COMMIT;
+        END LOOP; END $$""")
     finally:
         stop.set()
     resets.result()

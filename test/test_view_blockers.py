@@ -62,8 +62,8 @@ def test_a_prepared_transaction(db):
     try:
         assert not db.admin.one("SELECT coord_try_lock('s', 1, 1)")
         blocked(db, "SELECT coord_lock('s', 1, -1)")
-        assert db.admin.all(f"SELECT pid, gid, usename, waiters, xact_start < now() AS old {HERE}") \
-            == [(None, "forgotten", role, 1, True)]
+        root = db.admin.row(f"SELECT pid, gid, usename, waiters, xact_start < now() AS old {HERE}")
+        assert root == (None, "forgotten", role, 1, True)
         assert db.admin.one("SELECT blocked_by FROM coord_locks"
                             " WHERE NOT granted AND datname = %s", db.name) == [0]
         assert db.admin.row("SELECT blocked_by, blocker_application_name FROM coord_events"
