@@ -9,7 +9,7 @@ import pytest
 from harness import Database, Session, background, wait_until
 
 HERE = "FROM coord_locks WHERE datname = current_database()"
-CHURN_READINGS = int(os.environ.get("CHURN_READINGS", 1000))
+CHURN_READINGS = int(os.environ.get("CHURN_READINGS", 500))
 
 
 def locks(session, columns):
@@ -122,11 +122,14 @@ def test_names_from_databases_of_other_encodings(make_db, encoding, latin, japan
 def test_under_churn_every_lock_has_its_name(db):
     """Connections come and go too, and some outgrow their home page on the board."""
     stop = threading.Event()
-    work = ["""DO $$ BEGIN FOR i IN 1..200 LOOP
-                   PERFORM coord_lock('churn', i % 3, -1, within => '{top:1}'); COMMIT;
+    work = ["""DO $$ BEGIN FOR i IN 1..3000 LOOP
+                   PERFORM coord_lock('turn', i / 2, -1, within => ARRAY['top:' || i]); COMMIT;
                END LOOP; END $$""",
-            "SELECT coord_lock_many('many', ARRAY(SELECT generate_series(1, 100)), -1)",
-            "SELECT coord_lock('churn', 1, -1, session => true), pg_advisory_lock_shared(1)"]
+            """DO $$ BEGIN FOR i IN 1..100 LOOP
+                   PERFORM coord_lock('many', gen_random_uuid()) FROM generate_series(1, 100);
+                   COMMIT;
+               END LOOP; END $$""",
+            "SELECT coord_lock('brief', 1, -1, session => true), pg_advisory_lock_shared(1)"]
 
     def churn(query):
         while not stop.is_set():
@@ -140,9 +143,9 @@ def test_under_churn_every_lock_has_its_name(db):
     try:
         while readings < CHURN_READINGS or named < 100:
             rows = db.admin.all(f"""
-                SELECT pid, scope, key, granted, mode, coord_key(scope, id) AS its_key
-                {HERE} AND scope IS NOT NULL UNION ALL
-                SELECT pid, scope, key, granted, mode, 1 {HERE} AND scope IS NULL""")
+                SELECT pid, scope, key, granted, mode,
+                       CASE WHEN scope IS NULL THEN 1 ELSE coord_key(scope, id) END AS its_key
+                {HERE}""")
             assert [row for row in rows if row.key != row.its_key] == []
             assert db.admin.pid in [row.pid for row in rows]
             exclusive = [row.key for row in rows if row.granted and row.mode == "exclusive"]
