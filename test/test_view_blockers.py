@@ -1,6 +1,6 @@
 """coord_blockers: what to end."""
 
-from harness import wait_until
+from harness import Database, Session, wait_until
 
 HERE = "FROM coord_blockers WHERE datname = current_database()"
 
@@ -85,3 +85,18 @@ def test_replicas_behind_a_migration_behind_a_reader(db):
     wait_until(lambda: roots(db) == {reader.pid: 3})
     reader.run("COMMIT")
     wait_until(lambda: roots(db) == {migrator.pid: 2})
+
+
+def test_on_a_standby_the_root_can_be_the_startup_process(make_server):
+    db = Database(make_server())
+    db.admin.run("CREATE TABLE t ()")
+    standby = make_server(primary=db.server)
+    holder, waiter, watcher = (Session(standby.dsn(db.name)) for _ in range(3))
+    db.admin.run("BEGIN; LOCK t; SELECT pg_switch_wal()")
+    wait_until(lambda: watcher.all("SELECT FROM pg_locks WHERE mode = 'AccessExclusiveLock'"))
+    holder.run("SELECT pg_advisory_lock(1)")
+    holder.start("TABLE t")
+    waiter.start("SELECT pg_advisory_lock(1)")
+    wait_until(lambda: watcher.all(
+        "SELECT backend_type, b.datname, waiters FROM coord_blockers b"
+        " JOIN pg_stat_activity USING (pid)") == [("startup", None, 2)])
