@@ -1,23 +1,27 @@
 /*
  * lease.c
- *	  Leases with fencing tokens.
+ *	  Leases with fencing tokens: who may do what to a lease, and when.
  *
- * Each lease name has two transaction locks:
+ * Each lease name has two transaction locks.
  *
- * - The write lock.  Whoever changes a lease takes it, reads the row again and
- *	 keeps the lock until commit.  So a name has one live row, and a token,
- *which is drawn under the lock, is higher than all that were committed before
- *it.
- * - The fence.  coord_lease_check takes it shared and then reads the row; a new
- *	 lease takes it exclusively.  So nobody takes over from a transaction that
- *	 has checked, while renewal and release, which leave the fence alone, go on.
+ * Whoever changes a lease takes the write lock, reads the row again and keeps
+ * the lock until commit.  So a name has one live row; and a token, being drawn
+ * under the lock, is higher than all that were committed before it.
  *
- * A new owner never waits for one of the two while it has the other, since the
- * old owner may take them in either order.
+ * coord_lease_check takes the fence shared and then reads the row, and a new
+ * lease takes the fence exclusively.  So nobody takes over from a transaction
+ * that has checked, while renewal and release, which leave the fence alone, go
+ * on.  The new owner keeps the fence until commit: if it has itself released
+ * the old lease, others see that one as live until then.
+ *
+ * A call first reads the row with no lock.  One that has nothing to do, as the
+ * lease is another's or is lost, therefore gets in nobody's way.
+ *
+ * Nothing here waits; lease_call.c does, between attempts.
  */
 #include "postgres.h"
 
-#include "access/table.h"
+#include "access/xact.h"
 #include "miscadmin.h"
 #include "tcop/utility.h"
 #include "utils/builtins.h"
@@ -25,45 +29,41 @@
 #include "base/args.h"
 #include "base/compat.h"
 #include "core/report.h"
+#include "features/lease_call.h"
 #include "features/lease_commit.h"
 #include "features/lease_store.h"
 #include "server/catalog.h"
-#include "server/wait.h"
 
-/* How soon to look again at a row that someone is changing by SQL. */
-#define ROW_RETRY (20 * MSEC)
-
-/* A call of coord_lease_acquire. */
+/* The arguments and result of coord_lease_acquire. */
 typedef struct Bid
 {
-	Oid schema;
 	Lease wanted; /* its token is set on success */
-	LockName name;
+	Utf8 name;
 	Duration ttl;
-	TimestampTz deadline;
-	TimestampTz retry_at; /* set by a failed attempt */
 } Bid;
+
+/* The arguments and result of a call that takes a token. */
+typedef struct TokenUse
+{
+	int64 token;
+	Duration ttl; /* of a renewal */
+	bool live;
+} TokenUse;
 
 /* "scope:id", which is the id of the lease's locks. */
 static Utf8
 whole_name(const Lease *lease)
 {
-	Utf8 name = utf8_from_text(
-		cstring_to_text(psprintf("%s:%s", text_to_cstring(lease->scope),
-								 text_to_cstring(lease->id))));
+	char *joined = psprintf("%s:%s", text_to_cstring(lease->scope),
+							text_to_cstring(lease->id));
+	Utf8 name = utf8_from_server(joined, (int) strlen(joined));
 
+	/* Only a row that was written by SQL can fail this. */
 	if (name.len > MAX_SCOPE_BYTES + 1 + MAX_ID_BYTES)
 		ereport(ERROR, errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
 				errmsg("the name of lease " INT64_FORMAT " is too long",
 					   lease->token));
 	return name;
-}
-
-static int64
-bell_key(const Lease *lease)
-{
-	return name_key(
-		&(LockName){utf8_from_cstring(SCOPE_LEASE), whole_name(lease)});
 }
 
 static Duration
@@ -80,20 +80,6 @@ arg_ttl(FunctionCallInfo fcinfo, int n)
 	return duration_from_ms(ms);
 }
 
-/* Take one of the bid's locks, waiting no longer than the deadline; or NULL. */
-static Hold *
-bid_lock(const Bid *bid, const char *scope, TimestampTz deadline)
-{
-	Request request;
-	LockStep step;
-
-	request_one(&request, &step, scope, bid->name.id, MODE_EXCLUSIVE, false,
-				deadline == NO_DEADLINE
-					? FOREVER
-					: duration_between(GetCurrentTimestamp(), deadline));
-	return acquire(&request) == OUTCOME_GRANTED ? step.hold : NULL;
-}
-
 static bool
 same_text(const text *a, const text *b)
 {
@@ -101,115 +87,73 @@ same_text(const text *a, const text *b)
 		   memcmp(VARDATA_ANY(a), VARDATA_ANY(b), VARSIZE_ANY_EXHDR(a)) == 0;
 }
 
-/* Find the live lease.  False, with the time to retry, if it is another's. */
-static bool
-is_available(Bid *bid, Relation store, Lease **live)
+static Lease *
+first_live(List *leases)
 {
-	*live = lease_live_by_name(store, bid->wanted.scope, bid->wanted.id);
-	if (*live == NULL || (same_text((*live)->owner, bid->wanted.owner) &&
-						  same_text((*live)->rolname, bid->wanted.rolname)))
-		return true;
-	bid->retry_at = (*live)->expires_at;
-	return false;
+	ListCell *cell;
+
+	foreach(cell, leases)
+	{
+		if (lease_is_live(lfirst(cell)))
+			return lfirst(cell);
+	}
+	return NULL;
 }
 
 static bool
-extend(Bid *bid, Relation store, Lease *live)
+is_anothers(const Lease *live, const Lease *wanted)
+{
+	return live != NULL && !(same_text(live->owner, wanted->owner) &&
+							 same_text(live->rolname, wanted->rolname));
+}
+
+static bool
+extend(LeaseCall *call, Bid *bid, Lease *live)
 {
 	TimestampTz wanted = GetCurrentTimestamp() + bid->ttl;
 
-	if (!lease_lock_row(store, live))
+	if (!lease_lock_row(call->store, live, &call->obstacle))
 		return false;
 	live->expires_at = Max(live->expires_at, wanted);
-	lease_write(store, live);
+	lease_write(call->store, live);
 	bid->wanted.token = live->token;
 	return true;
 }
 
-/* The time starts after all waits, so that it is the owner's in full. */
 static bool
-create(Bid *bid, Relation store)
+try_acquire(LeaseCall *call, void *arg)
 {
-	Lease *lease = &bid->wanted;
+	Bid *bid = arg;
+	const Lease *wanted = &bid->wanted;
+	uint32 rings = lease_rings(lease_key(bid->name));
+	List *rows = lease_all_named(call->store, wanted->scope, wanted->id);
+	Lease *live = first_live(rows);
 
-	if (!lease_draw_token(bid->schema, bid->deadline, &lease->token))
-		return false;
-	lease_sweep(store);
-	lease->acquired_at = GetCurrentTimestamp();
-	lease->expires_at = lease->acquired_at + bid->ttl;
-	lease_write(store, lease);
-	return true;
-}
-
-/* One attempt.  If it fails, it holds neither lock. */
-static bool
-attempt(Bid *bid, Relation store)
-{
-	Lease *live;
-	Hold *write;
-	Hold *fence = NULL;
-	bool fenced_off = false;
-
-	if (!is_available(bid, store, &live) ||
-		(write = bid_lock(bid, SCOPE_LEASE_WRITE, bid->deadline)) == NULL)
-		return false;
-
-	if (is_available(bid, store, &live))
+	if (!is_anothers(live, wanted))
 	{
-		if (live != NULL)
-		{
-			if (extend(bid, store, live))
-				return true;
-		}
-		else if ((fence = bid_lock(bid, SCOPE_FENCE, 0)) == NULL)
-			fenced_off = true;
-		else if (create(bid, store))
-			return true;
+		if (!lease_call_lock(call, SCOPE_LEASE_WRITE, bid->name,
+							 MODE_EXCLUSIVE))
+			return false;
+		rows = lease_all_named(call->store, wanted->scope, wanted->id);
+		live = first_live(rows);
 	}
-	holds_release(write);
 
-	/* The old lease is dead for good, so its checks can only come to an end. */
-	if (fenced_off && GetCurrentTimestamp() < bid->deadline &&
-		(fence = bid_lock(bid, SCOPE_FENCE, bid->deadline)) != NULL)
-		bid->retry_at = 0;
-	if (fence != NULL)
-		holds_release(fence);
-	return false;
-}
-
-static Outcome
-bid_until_deadline(Bid *bid, Episode *episode)
-{
-	int64 key = name_key(&bid->name);
-	LockRef lease = {tag_from_key(key), MODE_EXCLUSIVE};
-
-	episode_blocked(episode, &lease, &bid->name);
-	for (;;)
+	if (is_anothers(live, wanted))
 	{
-		uint32 rings = lease_rings(key);
-		Relation store =
-			lease_store_open(bid->schema, RowExclusiveLock, bid->deadline);
-
-		bid->retry_at = GetCurrentTimestamp() + ROW_RETRY;
-		if (store != NULL)
-		{
-			bool won = attempt(bid, store);
-
-			table_close(store, won ? NoLock : RowExclusiveLock);
-			if (won)
-				return OUTCOME_GRANTED;
-		}
-
-		if (bid->deadline == episode->started)
-			return OUTCOME_BUSY;
-		if (!episode_wait(episode, -1))
-			return OUTCOME_REJECTED;
-		if (GetCurrentTimestamp() >= bid->deadline)
-			return OUTCOME_TIMEOUT;
-		lease_listen(key, rings, Min(bid->retry_at, bid->deadline));
+		lease_call_await_owner(call, bid->name, rings, live->expires_at);
+		return false;
 	}
+	if (live != NULL)
+		return extend(call, bid, live);
+	return lease_call_lock(call, SCOPE_FENCE, bid->name, MODE_EXCLUSIVE) &&
+		   lease_create(call->store, &bid->wanted, bid->ttl, rows,
+						&call->obstacle);
 }
 
+/*
+ * Some encodings have two spellings for one character.  Going through UTF-8
+ * gives the rows one name wherever the locks have one.
+ */
 static text *
 utf8_to_text(Utf8 value)
 {
@@ -220,85 +164,26 @@ PG_FUNCTION_INFO_V1(dbcoord_lease_acquire);
 Datum
 dbcoord_lease_acquire(PG_FUNCTION_ARGS)
 {
-	MemoryContext context = CurrentMemoryContext;
+	LeaseCall call = {catalog_schema(fcinfo), RowExclusiveLock};
 	Utf8 scope = arg_scope(fcinfo, 0);
-	TimestampTz started = GetCurrentTimestamp();
-	Bid bid = {.schema = catalog_schema(fcinfo)};
-	Episode episode;
-	Outcome outcome;
+	Bid bid = {0};
 
 	refuse_reserved_scope(scope);
 	bid.wanted.scope = utf8_to_text(scope);
 	bid.wanted.id = utf8_to_text(arg_id(fcinfo, 1));
 	bid.wanted.owner = utf8_to_text(arg_word(fcinfo, 2, "owner"));
 	bid.wanted.rolname = cstring_to_text(GetUserNameFromId(GetUserId(), false));
-	bid.name =
-		(LockName){utf8_from_cstring(SCOPE_LEASE), whole_name(&bid.wanted)};
+	bid.name = whole_name(&bid.wanted);
 	bid.ttl = arg_ttl(fcinfo, 3);
-	bid.deadline =
-		deadline_after(started,
-					   arg_timeout(fcinfo, 4, policy_timeout(&no_policy)));
+	call.timeout = arg_timeout(fcinfo, 4, policy_timeout(&no_policy));
 	refuse_on_standby("a lease");
 	PreventCommandIfReadOnly("coord_lease_acquire()");
 
-	shmem_attach_if_possible();
-	episode_begin(&episode, WAITER_LOCK, bid.name.scope, started);
-	PG_TRY();
-	{
-		outcome = bid_until_deadline(&bid, &episode);
-	}
-	PG_CATCH();
-	{
-		MemoryContextSwitchTo(context);
-		episode_catch(&episode);
-		PG_RE_THROW();
-	}
-	PG_END_TRY();
-	episode_end(&episode, outcome);
-
-	if (outcome != OUTCOME_GRANTED)
+	if (lease_call_run(&call, try_acquire, &bid) != OUTCOME_GRANTED)
 		PG_RETURN_NULL();
-	stats_count_acquired(bid.name.scope, 1);
+	stats_count_acquired(utf8_from_cstring(SCOPE_LEASE), 1);
 	lease_commit_durably();
 	PG_RETURN_INT64(bid.wanted.token);
-}
-
-/* A call that takes a token.  It has no timeout_ms, so lock_timeout applies. */
-typedef struct TokenCall
-{
-	int64 token;
-	Duration timeout;
-	TimestampTz deadline;
-	Relation store;
-} TokenCall;
-
-static void
-report_store_locked(const TokenCall *call)
-{
-	ereport(ERROR, errcode(ERRCODE_LOCK_NOT_AVAILABLE),
-			errmsg("could not reach lease " INT64_FORMAT ": timed out after %s",
-				   call->token, duration_text(call->timeout)),
-			errdetail(
-				"Another transaction has locked its row or coord_lease_store."),
-			errhint("Nothing was changed; try again."),
-			errreason("coord_lock_timeout"));
-}
-
-static TokenCall
-begin_token_call(FunctionCallInfo fcinfo, LOCKMODE store_mode)
-{
-	TokenCall call;
-
-	arg_require(fcinfo, 0, "token");
-	refuse_on_standby("a lease");
-	call.token = PG_GETARG_INT64(0);
-	call.timeout = LockTimeout > 0 ? LockTimeout * MSEC : FOREVER;
-	call.deadline = deadline_after(GetCurrentTimestamp(), call.timeout);
-	call.store =
-		lease_store_open(catalog_schema(fcinfo), store_mode, call.deadline);
-	if (call.store == NULL)
-		report_store_locked(&call);
-	return call;
 }
 
 static void
@@ -318,106 +203,161 @@ authorize(const Lease *lease)
 				rolname));
 }
 
-/* Take one of a lease's locks; NULL, and no lock, if the lease is lost. */
-static Hold *
-lock_lease(const TokenCall *call, const char *scope, LOCKMODE mode)
+/*
+ * Take one of the locks of a token's lease, and set use->live.  On success
+ * *lease is the row as it is under that lock, or NULL if the lease is lost.
+ */
+static bool
+lock_lease(LeaseCall *call, TokenUse *use, const char *scope, LOCKMODE mode,
+		   Lease **lease)
 {
-	Lease *lease = lease_live_by_token(call->store, call->token);
-	Request request;
-	LockStep step;
-	Outcome outcome;
+	Lease *seen = lease_live_by_token(call->store, use->token);
 
-	if (lease == NULL)
-		return NULL;
-	authorize(lease);
+	*lease = NULL;
+	use->live = seen != NULL;
+	if (seen == NULL)
+		return true;
 
-	request_one(&request, &step, scope, whole_name(lease), mode, false,
-				call->timeout);
-	outcome = acquire(&request);
-	if (outcome != OUTCOME_GRANTED)
-		report_not_acquired(&request, outcome);
-	return step.hold;
+	authorize(seen);
+	if (!lease_call_lock(call, scope, whole_name(seen), mode))
+		return false;
+
+	/* A new version could have another name or role: start again. */
+	*lease = lease_live_by_token(call->store, use->token);
+	return *lease != NULL && ItemPointerEquals(&(*lease)->tid, &seen->tid);
 }
 
-/* The live lease, ready to be changed; or NULL. */
-static Lease *
-lock_for_change(const TokenCall *call)
+/* The same, for a call that is to change the row. */
+static bool
+lock_for_change(LeaseCall *call, TokenUse *use, Lease **lease)
 {
-	Hold *write = lock_lease(call, SCOPE_LEASE_WRITE, MODE_EXCLUSIVE);
+	return lock_lease(call, use, SCOPE_LEASE_WRITE, MODE_EXCLUSIVE, lease) &&
+		   (*lease == NULL ||
+			lease_lock_row(call->store, *lease, &call->obstacle));
+}
+
+static bool
+try_renew(LeaseCall *call, void *arg)
+{
+	TokenUse *use = arg;
 	Lease *lease;
 
-	if (write == NULL)
-		return NULL;
-	while ((lease = lease_live_by_token(call->store, call->token)) != NULL)
+	if (!lock_for_change(call, use, &lease))
+		return false;
+	if (lease != NULL)
 	{
-		if (lease_lock_row(call->store, lease))
-			return lease;
-		if (GetCurrentTimestamp() >= call->deadline)
-			report_store_locked(call);
-		wait_briefly(ROW_RETRY);
+		TimestampTz expires_at = GetCurrentTimestamp() + use->ttl;
+
+		if (expires_at < lease->expires_at)
+			lease_ring_at_commit(lease_key(whole_name(lease)));
+		lease->expires_at = expires_at;
+		lease_write(call->store, lease);
+		lease_commit_durably();
 	}
-	holds_release(write);
-	return NULL;
+	return true;
+}
+
+/* It need not be durable: the next owner's commit flushes it too. */
+static bool
+try_release(LeaseCall *call, void *arg)
+{
+	Lease *lease;
+
+	if (!lock_for_change(call, arg, &lease))
+		return false;
+	if (lease != NULL)
+	{
+		lease_delete(call->store, lease);
+		lease_ring_at_commit(lease_key(whole_name(lease)));
+	}
+	return true;
+}
+
+static bool
+try_check(LeaseCall *call, void *arg)
+{
+	Lease *lease;
+
+	return lock_lease(call, arg, SCOPE_FENCE, MODE_SHARED, &lease);
+}
+
+static void
+report_not_reached(const LeaseCall *call, const char *verb, int64 token,
+				   Outcome outcome)
+{
+	const char *detail =
+		psprintf("Lock %s is %s.", label_quoted(&call->episode.waiter.label),
+				 describe_refusal(&call->episode));
+
+	if (outcome == OUTCOME_REJECTED)
+		ereport(
+			ERROR, errcode(ERRCODE_LOCK_NOT_AVAILABLE),
+			errmsg("could not %s lease " INT64_FORMAT ": too many are waiting",
+				   verb, token),
+			errdetail_internal("%s", detail),
+			errhint(
+				"Nothing was changed; try again later. The limit is dbcoord.max_waiters."),
+			errreason("coord_queue_full"));
+
+	ereport(ERROR, errcode(ERRCODE_LOCK_NOT_AVAILABLE),
+			errmsg("could not %s lease " INT64_FORMAT ": timed out after %s",
+				   verb, token, duration_text(call->timeout)),
+			errdetail_internal("%s", detail),
+			errhint("Nothing was changed; try again."),
+			errreason("coord_lock_timeout"));
+}
+
+/*
+ * Run a call that takes a token, and return whether the lease was live.  It has
+ * no timeout_ms, so lock_timeout applies.
+ */
+static bool
+use_token(FunctionCallInfo fcinfo, const char *verb, LOCKMODE store_mode,
+		  LeaseAttempt attempt, Duration ttl)
+{
+	LeaseCall call = {catalog_schema(fcinfo), store_mode,
+					  LockTimeout > 0 ? LockTimeout * MSEC : FOREVER};
+	TokenUse use = {.ttl = ttl};
+	Outcome outcome;
+
+	arg_require(fcinfo, 0, "token");
+	use.token = PG_GETARG_INT64(0);
+	refuse_on_standby("a lease");
+	if (store_mode != AccessShareLock && XactReadOnly)
+		PreventCommandIfReadOnly(psprintf("coord_lease_%s()", verb));
+
+	outcome = lease_call_run(&call, attempt, &use);
+	if (outcome != OUTCOME_GRANTED)
+		report_not_reached(&call, verb, use.token, outcome);
+	return use.live;
 }
 
 PG_FUNCTION_INFO_V1(dbcoord_lease_renew);
 Datum
 dbcoord_lease_renew(PG_FUNCTION_ARGS)
 {
-	Duration ttl = arg_ttl(fcinfo, 1);
-	TokenCall call = begin_token_call(fcinfo, RowExclusiveLock);
-	Lease *lease;
-
-	PreventCommandIfReadOnly("coord_lease_renew()");
-	lease = lock_for_change(&call);
-	if (lease != NULL)
-	{
-		TimestampTz expires_at = GetCurrentTimestamp() + ttl;
-
-		if (expires_at < lease->expires_at)
-			lease_ring_at_commit(bell_key(lease));
-		lease->expires_at = expires_at;
-		lease_write(call.store, lease);
-		lease_commit_durably();
-	}
-	table_close(call.store, NoLock);
-	PG_RETURN_BOOL(lease != NULL);
+	PG_RETURN_BOOL(use_token(fcinfo, "renew", RowExclusiveLock, try_renew,
+							 arg_ttl(fcinfo, 1)));
 }
 
-/* It need not be durable: the next owner's commit flushes it too. */
 PG_FUNCTION_INFO_V1(dbcoord_lease_release);
 Datum
 dbcoord_lease_release(PG_FUNCTION_ARGS)
 {
-	TokenCall call = begin_token_call(fcinfo, RowExclusiveLock);
-	Lease *lease;
-
-	PreventCommandIfReadOnly("coord_lease_release()");
-	lease = lock_for_change(&call);
-	if (lease != NULL)
-	{
-		lease_delete(call.store, lease);
-		lease_ring_at_commit(bell_key(lease));
-	}
-	table_close(call.store, NoLock);
-	PG_RETURN_BOOL(lease != NULL);
+	PG_RETURN_BOOL(
+		use_token(fcinfo, "release", RowExclusiveLock, try_release, 0));
 }
 
 PG_FUNCTION_INFO_V1(dbcoord_lease_check);
 Datum
 dbcoord_lease_check(PG_FUNCTION_ARGS)
 {
-	TokenCall call = begin_token_call(fcinfo, AccessShareLock);
-
-	if (lock_lease(&call, SCOPE_FENCE, MODE_SHARED) == NULL ||
-		lease_live_by_token(call.store, call.token) == NULL)
+	if (!use_token(fcinfo, "check", AccessShareLock, try_check, 0))
 		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-				errmsg("lease " INT64_FORMAT " is lost", call.token),
+				errmsg("lease " INT64_FORMAT " is lost", PG_GETARG_INT64(0)),
 				errdetail("It has expired, or was released or taken away."),
 				errhint(
 					"Stop the work that it protected, and acquire it anew."),
 				errreason("coord_lease_lost"));
-
-	table_close(call.store, AccessShareLock);
 	PG_RETURN_BOOL(true);
 }

@@ -57,6 +57,13 @@ bells_attach(void *address)
 const SharedPart lease_bells_part = {bells_size, bells_initialize,
 									 bells_attach};
 
+/* The key that picks the bell of "scope:id", and that its waiters show. */
+int64
+lease_key(Utf8 name)
+{
+	return name_key(&(LockName){utf8_from_cstring(SCOPE_LEASE), name});
+}
+
 void
 lease_commit_durably(void)
 {

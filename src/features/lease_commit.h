@@ -6,10 +6,12 @@
 #define DBCOORD_LEASE_COMMIT_H
 
 #include "base/duration.h"
+#include "base/name.h"
 #include "server/shmem.h"
 
 extern const SharedPart lease_bells_part;
 
+extern int64 lease_key(Utf8 name);
 extern void lease_commit_durably(void);
 extern void lease_ring_at_commit(int64 key);
 extern uint32 lease_rings(int64 key);

@@ -3,8 +3,13 @@
  *	  The rows of coord_lease_store.
  *
  * Reads see the latest committed rows and our own, at any isolation level.
- * Nothing here waits for a row: one that is changed only after lease_lock_row
- * cannot be in anyone else's hands.
+ *
+ * Nothing here waits.  A function that would have to fails instead, and sets
+ * *obstacle to the lock to wait for; or leaves it alone, if what the caller
+ * has read is merely out of date.
+ *
+ * A row's tid stays good after its scan has ended, because the snapshot of the
+ * calling statement is older than the scan's and keeps it from being pruned.
  */
 #include "postgres.h"
 
@@ -21,13 +26,14 @@
 
 #include "features/lease_store.h"
 #include "server/catalog.h"
-#include "server/wait.h"
+#include "server/rowlock.h"
 
 /* Every new lease removes up to this many expired ones, so none pile up. */
 #define SWEEP_ROWS 8
 
-/* How many it looks at, as others may be removing the first ones. */
-#define SWEEP_CANDIDATES 256
+/* A sweep that passes more versions than this spares the next ones the trip. */
+#define LONG_SWEEP 256
+#define SHORTCUT_LIFETIME (10000 * MSEC)
 
 enum
 {
@@ -41,39 +47,40 @@ enum
 	NCOLUMNS
 };
 
-static const TableShape shape = {"coord_lease_store", NCOLUMNS,
+static const TableShape shape = {LEASE_STORE, NCOLUMNS,
 								 (const Oid[]){INT8OID, TEXTOID, TEXTOID,
 											   TEXTOID, TEXTOID, TIMESTAMPTZOID,
 											   TIMESTAMPTZOID}};
 
-/* LockRelationOid with a deadline. */
+/* "obstacle" may be NULL. */
 static bool
-lock_relation(Oid relid, LOCKMODE mode, TimestampTz deadline)
+lock_relation(Oid relid, LOCKMODE mode, LockRef *obstacle)
 {
-	LockRef lock = {.mode = mode};
-
 	if (ConditionalLockRelationOid(relid, mode))
 		return true;
-
-	SET_LOCKTAG_RELATION(lock.tag, MyDatabaseId, relid);
-	if (GetCurrentTimestamp() >= deadline || !wait_for_lock(&lock, deadline))
-		return false;
-
-	/* Take it again the usual way, which reads the invalidations. */
-	LockRelationOid(relid, mode);
-	UnlockRelationOid(relid, mode);
-	return true;
+	if (obstacle != NULL)
+	{
+		*obstacle = (LockRef){.mode = mode};
+		SET_LOCKTAG_RELATION(obstacle->tag, MyDatabaseId, relid);
+	}
+	return false;
 }
 
-/* NULL if the table cannot be locked by the deadline. */
+/* Close it with the same mode: a change takes a lock of its own to keep. */
 Relation
-lease_store_open(Oid schema, LOCKMODE mode, TimestampTz deadline)
+lease_store_open(Oid schema, LOCKMODE mode, LockRef *obstacle)
 {
 	Oid relid = catalog_lookup(schema, shape.name);
 
-	if (!lock_relation(relid, mode, deadline))
+	if (!lock_relation(relid, mode, obstacle))
 		return NULL;
 	return catalog_open(relid, NoLock, &shape);
+}
+
+static void
+keep_locked(Relation store)
+{
+	LockRelationOid(RelationGetRelid(store), RowExclusiveLock);
 }
 
 static Lease *
@@ -105,47 +112,35 @@ copy_row(Relation store, HeapTuple tuple)
 }
 
 static List *
-fetch(Relation store, const char *index, int nkeys, ScanKey keys, int limit)
+fetch(Relation store, const char *index, int nkeys, ScanKey keys)
 {
 	List *leases = NIL;
 	LatestScan scan;
 	HeapTuple tuple;
 
 	latest_begin(&scan, store, index, nkeys, keys);
-	while (list_length(leases) < limit && (tuple = latest_next(&scan)) != NULL)
+	while ((tuple = latest_next(&scan)) != NULL)
 		leases = lappend(leases, copy_row(store, tuple));
 	latest_end(&scan);
 	return leases;
-}
-
-static Lease *
-first_live(List *leases)
-{
-	TimestampTz now = GetCurrentTimestamp();
-	ListCell *cell;
-
-	foreach(cell, leases)
-	{
-		Lease *lease = lfirst(cell);
-
-		if (lease->expires_at > now)
-			return lease;
-	}
-	return NULL;
 }
 
 Lease *
 lease_live_by_token(Relation store, int64 token)
 {
 	ScanKeyData key;
+	List *found;
 
 	ScanKeyInit(&key, COLUMN_TOKEN + 1, BTEqualStrategyNumber, F_INT8EQ,
 				Int64GetDatum(token));
-	return first_live(fetch(store, "coord_lease_store_pkey", 1, &key, 1));
+	found = fetch(store, "coord_lease_store_pkey", 1, &key);
+	return found != NIL && lease_is_live(linitial(found)) ? linitial(found)
+														  : NULL;
 }
 
-Lease *
-lease_live_by_name(Relation store, text *scope, text *id)
+/* A name's rows, expired ones too. */
+List *
+lease_all_named(Relation store, text *scope, text *id)
 {
 	ScanKeyData keys[2];
 
@@ -153,31 +148,22 @@ lease_live_by_name(Relation store, text *scope, text *id)
 				PointerGetDatum(scope));
 	ScanKeyInit(&keys[1], COLUMN_ID + 1, BTEqualStrategyNumber, F_TEXTEQ,
 				PointerGetDatum(id));
-	return first_live(
-		fetch(store, "coord_lease_store_name", 2, keys, PG_INT32_MAX));
-}
-
-static List *
-fetch_by_expiry(Relation store, StrategyNumber strategy, RegProcedure compare,
-				int limit)
-{
-	ScanKeyData key;
-
-	ScanKeyInit(&key, COLUMN_EXPIRES_AT + 1, strategy, compare,
-				TimestampTzGetDatum(GetCurrentTimestamp()));
-	return fetch(store, "coord_lease_store_expiry", 1, &key, limit);
+	return fetch(store, "coord_lease_store_name", 2, keys);
 }
 
 List *
 lease_all_live(Relation store)
 {
-	return fetch_by_expiry(store, BTGreaterStrategyNumber, F_TIMESTAMPTZ_GT,
-						   PG_INT32_MAX);
+	ScanKeyData key;
+
+	ScanKeyInit(&key, COLUMN_EXPIRES_AT + 1, BTGreaterStrategyNumber,
+				F_TIMESTAMPTZ_GT, TimestampTzGetDatum(GetCurrentTimestamp()));
+	return fetch(store, "coord_lease_store_expiry", 1, &key);
 }
 
-/* False if the row has changed since it was read, or is being changed. */
+/* Make sure that lease_write or lease_delete of a live lease will not wait. */
 bool
-lease_lock_row(Relation store, Lease *lease)
+lease_lock_row(Relation store, Lease *lease, LockRef *obstacle)
 {
 	TupleTableSlot *slot = table_slot_create(store, NULL);
 	TM_FailureData failure;
@@ -185,13 +171,18 @@ lease_lock_row(Relation store, Lease *lease)
 		table_tuple_lock(store, &lease->tid, SnapshotAny, slot,
 						 GetCurrentCommandId(true), LockTupleExclusive,
 						 LockWaitSkip, 0, &failure);
-	bool isnull;
-	bool locked =
-		result == TM_Ok && DatumGetInt64(slot_getattr(slot, COLUMN_TOKEN + 1,
-													  &isnull)) == lease->token;
 
 	ExecDropSingleTupleTableSlot(slot);
-	return locked;
+
+	/* If it has just expired, a sweep may have it: do not wait for that. */
+	if (result == TM_WouldBlock && lease_is_live(lease))
+	{
+		RowUsers users = row_users(store, &lease->tid);
+
+		if (users.others)
+			*obstacle = users.end_of_other;
+	}
+	return result == TM_Ok;
 }
 
 void
@@ -207,6 +198,7 @@ lease_write(Relation store, Lease *lease)
 		[COLUMN_EXPIRES_AT] = TimestampTzGetDatum(lease->expires_at),
 	};
 
+	keep_locked(store);
 	catalog_store(store, &shape,
 				  ItemPointerIsValid(&lease->tid) ? &lease->tid : NULL, values);
 }
@@ -214,35 +206,117 @@ lease_write(Relation store, Lease *lease)
 void
 lease_delete(Relation store, Lease *lease)
 {
+	keep_locked(store);
 	CatalogTupleDelete(store, &lease->tid);
 	CommandCounterIncrement();
 }
 
-void
-lease_sweep(Relation store)
+/* With no lock first, so that others never see it as more than a deletion. */
+static TM_Result
+delete_if_unused(Relation store, ItemPointer tid)
 {
-	List *expired = fetch_by_expiry(store, BTLessEqualStrategyNumber,
-									F_TIMESTAMPTZ_LE, SWEEP_CANDIDATES);
-	int removed = 0;
+	TM_FailureData failure;
+	TM_Result result =
+		table_tuple_delete(store, tid, GetCurrentCommandId(true), SnapshotAny,
+						   InvalidSnapshot, false, &failure, false);
 
-	for (int i = 0; i < list_length(expired) && removed < SWEEP_ROWS; i++)
+	if (result == TM_Ok)
 	{
-		if (lease_lock_row(store, list_nth(expired, i)))
-		{
-			lease_delete(store, list_nth(expired, i));
-			removed++;
-		}
+		keep_locked(store);
+		CommandCounterIncrement();
 	}
+	return result;
 }
 
-/* False if the sequence cannot be locked by the deadline. */
-bool
-lease_draw_token(Oid schema, TimestampTz deadline, int64 *token)
+/* Delete an expired row, unless another transaction is doing just that. */
+static bool
+bury(Relation store, Lease *expired, LockRef *obstacle)
 {
-	Oid sequence = catalog_lookup(schema, "coord_lease_tokens");
+	TM_Result result = delete_if_unused(store, &expired->tid);
+	RowUsers users;
 
-	if (!lock_relation(sequence, RowExclusiveLock, deadline))
+	if (result != TM_BeingModified)
+		return result == TM_Ok || result == TM_Deleted;
+
+	users = row_users(store, &expired->tid);
+	if (!users.others)
+		return users.self;
+	if (!users.deleting)
+		*obstacle = users.end_of_other;
+	return users.deleting;
+}
+
+/*
+ * Delete a few expired rows, oldest first.
+ *
+ * While any old snapshot lives, a pg_dump's for one, the index keeps every
+ * version that was deleted since.  Passing them all for each new lease would
+ * take quadratic time, so after a long sweep this backend goes on for a while
+ * from where it stopped.
+ */
+static void
+sweep(Relation store)
+{
+	static TimestampTz stopped_at;
+	static TimestampTz shortcut_until;
+	TimestampTz now = GetCurrentTimestamp();
+	bool shortcut = now < shortcut_until;
+	int64 in_use = 0;
+	int removed = 0;
+	ScanKeyData keys[2];
+	LatestScan scan;
+	HeapTuple tuple;
+
+	ScanKeyInit(&keys[0], COLUMN_EXPIRES_AT + 1, BTGreaterEqualStrategyNumber,
+				F_TIMESTAMPTZ_GE,
+				TimestampTzGetDatum(shortcut ? stopped_at : DT_NOBEGIN));
+	ScanKeyInit(&keys[1], COLUMN_EXPIRES_AT + 1, BTLessEqualStrategyNumber,
+				F_TIMESTAMPTZ_LE, TimestampTzGetDatum(now));
+
+	stopped_at = now;
+	latest_begin(&scan, store, "coord_lease_store_expiry", 2, keys);
+	while (removed < SWEEP_ROWS && (tuple = latest_next(&scan)) != NULL)
+	{
+		Lease *expired = copy_row(store, tuple);
+
+		if (delete_if_unused(store, &expired->tid) != TM_Ok)
+			in_use++;
+		else if (++removed == SWEEP_ROWS)
+			stopped_at = expired->expires_at;
+	}
+	if (!shortcut && scan.passed + in_use > LONG_SWEEP)
+		shortcut_until = now + SHORTCUT_LIFETIME;
+	latest_end(&scan);
+}
+
+/*
+ * Give a lease its token and times, and store it.  The expired rows of its name
+ * go first, or an UPDATE in progress could bring one back to life beside it.
+ */
+bool
+lease_create(Relation store, Lease *lease, Duration ttl, List *predecessors,
+			 LockRef *obstacle)
+{
+	Oid sequence =
+		catalog_lookup(RelationGetNamespace(store), "coord_lease_tokens");
+	ListCell *cell;
+
+	if (!lock_relation(sequence, RowExclusiveLock, obstacle))
 		return false;
-	*token = nextval_internal(sequence, false);
+	foreach(cell, predecessors)
+	{
+		if (!bury(store, lfirst(cell), obstacle))
+		{
+			UnlockRelationOid(sequence, RowExclusiveLock);
+			return false;
+		}
+	}
+	sweep(store);
+
+	/* The time starts last, so that it is the owner's in full. */
+	lease->token = nextval_internal(sequence, false);
+	lease->acquired_at = GetCurrentTimestamp();
+	lease->expires_at = lease->acquired_at + ttl;
+	lease_write(store, lease);
 	return true;
 }

@@ -9,6 +9,9 @@
 #include "utils/rel.h"
 
 #include "base/duration.h"
+#include "server/lockmgr.h"
+
+#define LEASE_STORE "coord_lease_store"
 
 /* A copy of the latest version of a row. */
 typedef struct Lease
@@ -23,15 +26,20 @@ typedef struct Lease
 	TimestampTz expires_at;
 } Lease;
 
-extern Relation lease_store_open(Oid schema, LOCKMODE mode,
-								 TimestampTz deadline);
+static inline bool
+lease_is_live(const Lease *lease)
+{
+	return lease->expires_at > GetCurrentTimestamp();
+}
+
+extern Relation lease_store_open(Oid schema, LOCKMODE mode, LockRef *obstacle);
 extern Lease *lease_live_by_token(Relation store, int64 token);
-extern Lease *lease_live_by_name(Relation store, text *scope, text *id);
+extern List *lease_all_named(Relation store, text *scope, text *id);
 extern List *lease_all_live(Relation store);
-extern bool lease_lock_row(Relation store, Lease *lease);
+extern bool lease_lock_row(Relation store, Lease *lease, LockRef *obstacle);
 extern void lease_write(Relation store, Lease *lease);
 extern void lease_delete(Relation store, Lease *lease);
-extern void lease_sweep(Relation store);
-extern bool lease_draw_token(Oid schema, TimestampTz deadline, int64 *token);
+extern bool lease_create(Relation store, Lease *lease, Duration ttl,
+						 List *predecessors, LockRef *obstacle);
 
 #endif /* DBCOORD_LEASE_STORE_H */

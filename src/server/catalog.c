@@ -13,7 +13,9 @@
 #include "access/table.h"
 #include "access/tableam.h"
 #include "access/xact.h"
+#include "catalog/index.h"
 #include "catalog/indexing.h"
+#include "catalog/pg_am.h"
 #include "nodes/execnodes.h"
 #include "utils/lsyscache.h"
 #include "utils/snapmgr.h"
@@ -27,15 +29,21 @@ catalog_schema(FunctionCallInfo fcinfo)
 	return get_func_namespace(fcinfo->flinfo->fn_oid);
 }
 
+static void
+report_missing(const char *name)
+{
+	ereport(ERROR, errcode(ERRCODE_UNDEFINED_TABLE),
+			errmsg("relation \"%s\" of extension dbcoord does not exist",
+				   name));
+}
+
 Oid
 catalog_lookup(Oid schema, const char *name)
 {
 	Oid relid = get_relname_relid(name, schema);
 
 	if (!OidIsValid(relid))
-		ereport(ERROR, errcode(ERRCODE_UNDEFINED_TABLE),
-				errmsg("relation \"%s\" of extension dbcoord does not exist",
-					   name));
+		report_missing(name);
 	return relid;
 }
 
@@ -45,6 +53,7 @@ has_shape(Relation table, const TableShape *shape)
 	TupleDesc desc = RelationGetDescr(table);
 
 	if (table->rd_rel->relkind != RELKIND_RELATION ||
+		table->rd_rel->relam != HEAP_TABLE_AM_OID ||
 		desc->natts < shape->ncolumns)
 		return false;
 	for (int i = 0; i < shape->ncolumns; i++)
@@ -59,8 +68,10 @@ has_shape(Relation table, const TableShape *shape)
 Relation
 catalog_open(Oid relid, LOCKMODE mode, const TableShape *shape)
 {
-	Relation table = table_open(relid, mode);
+	Relation table = try_table_open(relid, mode);
 
+	if (table == NULL) /* dropped while we waited for the lock */
+		report_missing(shape->name);
 	if (!has_shape(table, shape))
 		ereport(
 			ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
@@ -111,7 +122,24 @@ catalog_store(Relation table, const TableShape *shape, ItemPointer replaced,
 }
 
 /*
- * Begin a scan, by the named index or, with NULL, of the whole table.
+ * The table's index of that name, or InvalidOid.  An index is no member of the
+ * extension, so the schema's owner can drop it and use the name for another.
+ */
+static Oid
+find_index(Relation table, const char *name)
+{
+	Oid index = get_relname_relid(name, RelationGetNamespace(table));
+
+	if (OidIsValid(index) &&
+		IndexGetRelation(index, true) == RelationGetRelid(table) &&
+		get_index_isvalid(index))
+		return index;
+	return InvalidOid;
+}
+
+/*
+ * Begin a scan by the named index or, with NULL or if that index is gone, of
+ * the whole table.
  *
  * The scan returns every version that is not dead, and latest_next picks those
  * that a new snapshot sees.  Scanning with that snapshot itself would take
@@ -122,16 +150,13 @@ void
 latest_begin(LatestScan *scan, Relation table, const char *index, int nkeys,
 			 ScanKey keys)
 {
-	Oid indexid = InvalidOid;
-
-	if (index != NULL)
-		indexid = catalog_lookup(RelationGetNamespace(table), index);
+	Oid indexid = index != NULL ? find_index(table, index) : InvalidOid;
 
 	memset(scan, 0, sizeof(LatestScan));
 	scan->table = table;
 	scan->latest = RegisterSnapshot(GetLatestSnapshot());
 	InitNonVacuumableSnapshot(scan->any_version, GlobalVisTestFor(table));
-	scan->scan = systable_beginscan(table, indexid, index != NULL,
+	scan->scan = systable_beginscan(table, indexid, OidIsValid(indexid),
 									&scan->any_version, nkeys, keys);
 }
 
@@ -140,9 +165,9 @@ latest_next(LatestScan *scan)
 {
 	HeapTuple tuple;
 
-	do
-		tuple = systable_getnext(scan->scan);
-	while (tuple != NULL && !latest_visible_to(scan, scan->latest));
+	while ((tuple = systable_getnext(scan->scan)) != NULL &&
+		   !latest_visible_to(scan, scan->latest))
+		scan->passed++;
 	return tuple;
 }
 

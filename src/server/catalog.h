@@ -24,6 +24,7 @@ typedef struct LatestScan
 	SysScanDesc scan;
 	SnapshotData any_version;
 	Snapshot latest;
+	int64 passed; /* versions that it did not see */
 } LatestScan;
 
 extern Oid catalog_schema(FunctionCallInfo fcinfo);
