@@ -1,0 +1,400 @@
+"""Leases and other transactions: open, prepared and rolled back, ours and a DBA's."""
+
+import re
+import threading
+import time
+from datetime import timedelta
+
+import psycopg
+import pytest
+
+from harness import PATIENCE, background, raises, wait_until
+from leasing import (ACQUIRE, HOUR, LEVELS, TOKEN_CALLS, acquire, check, expire, live, locks_of,
+                     release, renew, start_waiter, wait_expired, wait_waiting)
+
+ENDINGS = ["COMMIT", "ROLLBACK", "COMMIT PREPARED", "ROLLBACK PREPARED"]
+
+
+def ender(db, session, ending):
+    """Prepare a session's transaction if that ending needs it. The result ends it."""
+    if "PREPARED" not in ending:
+        return lambda: session.run(ending)
+    session.run(f"PREPARE TRANSACTION '{db.name}'")
+    return lambda: db.admin.run(f"{ending} '{db.name}'")
+
+
+def counts(db):
+    return db.admin.all("""
+        SELECT scope, contended, timeouts, busy, rejected, deadlocks, errors, waits
+        FROM coord_stats WHERE datname = current_database() AND waits + busy + rejected > 0""")
+
+
+def change_across_expiry(db, session, query):
+    """Run a query on a lease in an open transaction, and let its committed time run out."""
+    def in_time():
+        token = acquire(db.admin, "a", 150, -1)
+        session.run("BEGIN")
+        if session.all(query, token) == [(True,)]:
+            return token
+        session.run("ROLLBACK")
+
+    token = wait_until(in_time)
+    wait_expired(db.admin, token)
+    return token
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_racing_acquirers_have_one_winner(db, level):
+    sessions = [db.connect() for _ in range(6)]
+    barrier = threading.Barrier(len(sessions))
+
+    def race(session):
+        barrier.wait(PATIENCE)
+        return acquire(session, str(session.pid))
+
+    for session in sessions:
+        session.run(f"SET default_transaction_isolation = '{level}'")
+    last = 0
+    for end in [release, expire] * 15:
+        racers = [background(race, session) for session in sessions]
+        [token] = filter(None, [racer.result(PATIENCE) for racer in racers])
+        assert token > last
+        end(db.admin, last := token)
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_an_open_acquire(db, ending):
+    first, second = db.connect(), db.connect()
+    first.run("BEGIN")
+    token = acquire(first, "a")
+    end = ender(db, first, ending)
+    assert acquire(second, "b") is None
+    assert acquire(second, "b", timeout=10) is None
+    with raises("55000", "coord_lease_lost"):
+        check(second, token)
+
+    waiter = start_waiter(db, second, "b")
+    end()
+    if "COMMIT" in ending:
+        assert check(db.admin, token) and release(db.admin, token)
+    assert waiter.result(PATIENCE) > token
+    assert live(db.admin) == [("b", waiter.result())]
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_an_open_release(db, ending):
+    token = acquire(db.admin, "a")
+    releaser, renewer = db.connect(), db.connect()
+    releaser.run("BEGIN")
+    assert release(releaser, token)
+    end = ender(db, releaser, ending)
+    assert acquire(db.admin, "b") is None
+    assert check(db.admin, token)
+
+    renewed = renewer.start(TOKEN_CALLS["renew"], token)
+    db.wait_blocked(renewer)
+    end()
+    assert renewed.result(PATIENCE) == ("ROLLBACK" in ending)
+    assert (acquire(db.admin, "b") is None) == ("ROLLBACK" in ending)
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize("query", [
+    TOKEN_CALLS["renew"],
+    "UPDATE coord_lease_store SET expires_at = 'infinity' WHERE token = %s RETURNING true",
+], ids=["renew", "update"])
+def test_an_open_extension_bars_a_takeover(db, query, ending):
+    extender, rival = db.connect(), db.connect()
+    token = change_across_expiry(db, extender, query)
+    end = ender(db, extender, ending)
+    assert release(rival, acquire(rival, "b", id="sweeps"))
+    assert acquire(rival, "b") is None
+
+    waiter = start_waiter(db, rival, "b")
+    end()
+    if "COMMIT" in ending:
+        assert acquire(db.admin, "c") is None
+        assert check(db.admin, token) and release(db.admin, token)
+    assert waiter.result(PATIENCE) > token
+    assert live(db.admin) == [("b", waiter.result())]
+
+
+def take_away(session, token):
+    session.run("DELETE FROM coord_lease_store WHERE token = %s", token)
+
+
+@pytest.mark.parametrize("lose, ending", zip([release, expire, take_away, expire], ENDINGS))
+def test_a_check_bars_a_takeover_until_its_transaction_ends(db, lose, ending):
+    token = acquire(db.admin, "a")
+    checker, rival = db.connect(), db.connect()
+    checker.run("BEGIN")
+    assert check(checker, token)
+    end = ender(db, checker, ending)
+
+    assert check(db.admin, token) and renew(db.admin, token) and acquire(db.admin, "a") == token
+    lose(db.admin, token)
+    assert acquire(rival, "b") is None
+    assert acquire(rival, "a", timeout=10) is None
+    waiter = start_waiter(db, rival, "b")
+    with raises("55000", "coord_lease_lost"):
+        check(db.admin, token)
+    end()
+    assert waiter.result(PATIENCE) > token
+
+
+def test_a_check_ends_with_its_savepoint(db):
+    token, checker = acquire(db.admin, "a"), db.connect()
+    checker.run("BEGIN; SAVEPOINT s")
+    check(checker, token)
+    release(db.admin, token)
+    assert acquire(db.admin, "b") is None
+    checker.run("ROLLBACK TO s")
+    assert acquire(db.admin, "b") > token
+
+
+def test_a_checker_can_go_on_while_rivals_wait_for_it(db):
+    token, checker, rival = acquire(db.admin, "a"), db.connect(), db.connect()
+    checker.run("BEGIN")
+    check(checker, token)
+    expire(db.admin, token)
+    waiter = start_waiter(db, rival, "b")
+    assert not renew(checker, token)
+    again = acquire(checker, "a")
+    assert again > token and check(checker, again) and release(checker, again)
+    checker.run("COMMIT")
+    assert waiter.result(PATIENCE) > again
+
+
+@pytest.mark.parametrize("ending", ["COMMIT", "ROLLBACK"])
+def test_a_check_waits_for_an_open_handover(db, ending):
+    token, mover, checker = acquire(db.admin, "a"), db.connect(), db.connect()
+    mover.run("BEGIN")
+    assert release(mover, token) and acquire(mover, "b")
+    checked = checker.start(TOKEN_CALLS["check"], token)
+    db.wait_blocked(checker)
+    mover.run(ending)
+    if ending == "ROLLBACK":
+        assert checked.result(PATIENCE)
+    else:
+        with raises("55000", "coord_lease_lost"):
+            checked.result(PATIENCE)
+
+
+def test_nobody_waits_for_a_sweep(db):
+    old, sweeper = acquire(db.admin, "a", 0.001), db.connect()
+    sweeper.run("BEGIN")
+    acquire(sweeper, "s", id=2)
+    assert sweeper.all("SELECT FROM coord_lease_store WHERE token = %s", old) == []
+    assert not renew(db.admin, old)
+    new = acquire(db.admin, "b")
+    sweeper.run("ROLLBACK")
+    assert live(db.admin) == [("b", new)]
+    assert acquire(db.admin, "c") is None
+
+
+def test_the_owner_of_the_database_takes_a_lease_over(db):
+    """In one transaction, with a renewal waiting for the deleted row."""
+    owner = db.role()
+    db.admin.run(f"ALTER DATABASE {db.name} OWNER TO {owner}")
+    dba, holder = db.connect(owner), db.connect(db.role())
+    token = acquire(holder, "a")
+    dba.run("BEGIN")
+    take_away(dba, token)
+    renewed = holder.start(TOKEN_CALLS["renew"], token)
+    db.wait_blocked(holder)
+    assert db.admin.all("SELECT pid FROM coord_blockers") == [(dba.pid,)]
+    new = acquire(dba, "dba")
+    dba.run("COMMIT")
+    assert renewed.result(PATIENCE) is False
+    assert live(db.admin) == [("dba", new)]
+
+
+@pytest.mark.parametrize("changes", [
+    ["UPDATE coord_lease_store SET id = 'moved'"],
+    ["SAVEPOINT s; UPDATE coord_lease_store SET owner = 'b'; RELEASE s"],
+    ["SELECT FROM coord_lease_store FOR SHARE"] * 2,
+    ["TABLE coord_leases; LOCK coord_lease_store"],
+], ids=["update", "subtransaction", "multixact", "table"])
+def test_a_renewal_queues_behind_sql(db, changes):
+    token, holder = acquire(db.admin, "a"), db.connect()
+    dbas = {session.pid: session for session in [db.connect() for _ in changes]}
+    for dba, change in zip(dbas.values(), changes):
+        dba.run(f"BEGIN; {change}")
+
+    holder.run("SET lock_timeout = 10")
+    for verb in ("renew", "release"):
+        with raises("55P03", "coord_lock_timeout") as error:
+            holder.run(TOKEN_CALLS[verb], token)
+        diag = error.value.diag
+        assert diag.message_primary == f"could not {verb} lease {token}: timed out after 10.0 ms"
+        assert int(re.search(r"held by process (\d+)", diag.message_detail)[1]) in dbas
+    assert acquire(holder, "a", timeout=10) is None
+
+    holder.run("RESET lock_timeout")
+    renewed = holder.start("SELECT coord_lease_renew(%s, %s)", token, 48 * HOUR)
+    while dbas:
+        [pid] = wait_until(lambda: db.admin.one("SELECT pg_blocking_pids(%s)", holder.pid))
+        dbas.pop(pid).run("COMMIT")
+    assert renewed.result(PATIENCE)
+    assert db.admin.one("SELECT expires_at > now() + interval '1 day' FROM coord_leases")
+
+
+def test_a_transaction_that_has_locked_the_row_can_use_the_lease(db):
+    token = acquire(db.admin, "a")
+    db.admin.run("BEGIN; SELECT FROM coord_lease_store FOR SHARE")
+    expire(db.admin, token)
+    db.admin.run("SELECT FROM coord_lease_store FOR UPDATE")
+    assert acquire(db.admin, "b") > token
+
+
+def test_deadlocks_are_detected(db):
+    token, holder, dba = acquire(db.admin, "a"), db.connect(), db.connect()
+    dba.run("SET deadlock_timeout = '1h'; BEGIN; DELETE FROM coord_lease_store")
+    holder.run("SET deadlock_timeout = 10; BEGIN; SELECT pg_advisory_xact_lock(1)")
+    locked = dba.start("SELECT pg_advisory_xact_lock(1)")
+    db.wait_blocked(dba)
+    with raises("40P01"):
+        renew(holder, token)
+    locked.result(PATIENCE)
+    assert counts(db) == [("dbcoord.lease", 0, 0, 0, 0, 1, 0, 1)]
+
+
+@pytest.fixture(params=["owner", "write", "fence", "row", "table", "sequence"])
+def obstacle(request, db):
+    """Stand in the way of an acquire of job:1. The result steps aside."""
+    blocker = db.connect()
+    token = acquire(db.admin, "a")
+    if request.param == "owner":
+        return lambda: release(db.admin, token)
+
+    blocker.run("BEGIN")
+    if request.param == "fence":
+        check(blocker, token)
+    expire(db.admin, token)
+    blocker.run({"write": f"SELECT coord_lease_acquire('job', 1, 'a', {HOUR})",
+                 "fence": "SELECT",
+                 "row": "SELECT FROM coord_lease_store FOR UPDATE",
+                 "table": "LOCK coord_lease_store",
+                 "sequence": "ALTER SEQUENCE coord_lease_tokens CACHE 1"}[request.param])
+    return lambda: blocker.run("ROLLBACK")
+
+
+def test_every_wait_counts_against_the_timeout_and_counts_once(db, obstacle):
+    session = db.connect()
+    session.run("SET lock_timeout = 1; SET dbcoord.default_timeout = 30; BEGIN")
+    assert acquire(session, "b") is None
+    for timeout in (30, None):
+        started = time.monotonic()
+        assert acquire(session, "b", timeout=timeout) is None
+        assert time.monotonic() - started >= 0.03
+    assert locks_of(db, session) == []
+
+    waiter = start_waiter(db, session, "b", ttl=HOUR)
+    assert len(db.admin.all("SELECT FROM coord_locks WHERE pid = %s", session.pid)) == 1
+    before = db.admin.one("SELECT clock_timestamp()")
+    obstacle()
+    assert waiter.result(PATIENCE)
+    assert session.one("SELECT expires_at FROM coord_leases") >= before + timedelta(hours=1)
+    assert counts(db) == [("dbcoord.lease", 1, 2, 1, 0, 0, 0, 3)]
+    assert db.admin.all("SELECT event FROM coord_events WHERE datname = current_database()") \
+        == [("timeout",)] * 2
+
+
+def test_an_interrupted_waiter_leaves_nothing(db, obstacle):
+    session = db.connect()
+    session.run("BEGIN; SAVEPOINT s")
+    waiter = start_waiter(db, session, "b")
+    session.conn.cancel()
+    with raises("57014"):
+        waiter.result(PATIENCE)
+    session.run("ROLLBACK TO s")
+    assert locks_of(db, session) == []
+    assert db.admin.all("SELECT FROM coord_locks WHERE pid = %s", session.pid) == []
+
+    waiter = start_waiter(db, session, "b")
+    db.admin.run("SELECT pg_terminate_backend(%s)", session.pid)
+    with pytest.raises(psycopg.OperationalError, match="administrator command"):
+        waiter.result(PATIENCE)
+    db.wait_gone(session)
+    obstacle()
+    assert acquire(db.admin, "c")
+    assert counts(db) == [("dbcoord.lease", 0, 0, 0, 0, 0, 2, 2)]
+
+
+def test_the_limit_on_waiters_applies(db):
+    token, session = acquire(db.admin, "a"), db.connect()
+    session.run("SET dbcoord.max_waiters = 0")
+    assert acquire(session, "b", timeout=-1) is None
+    assert renew(session, token)
+    db.admin.run("BEGIN")
+    renew(db.admin, token)
+    with raises("55P03", "coord_queue_full"):
+        renew(session, token)
+    assert counts(db) == [("dbcoord.lease", 0, 0, 0, 2, 0, 0, 0)]
+
+
+def test_a_waiter_outlives_the_extension(db):
+    session = db.connect()
+    db.admin.run("BEGIN; LOCK coord_lease_store")
+    waiter = session.start(ACQUIRE, 1, "b", HOUR, -1)
+    db.wait_blocked(session)
+    db.admin.run("DROP EXTENSION dbcoord; COMMIT")
+    with raises("42P01"):
+        waiter.result(PATIENCE)
+
+
+@pytest.mark.parametrize("end", [release, expire, lambda session, token: renew(session, token, 50)],
+                         ids=["released", "cut short", "runs out"])
+def test_a_waiter_is_woken(db, end):
+    """Left alone, it looks again after a second. One quicker handover shows that it was not."""
+    session = db.connect()
+
+    def woken():
+        token = acquire(db.admin, "a")
+        before = db.admin.one("SELECT clock_timestamp()")
+        waiter = start_waiter(db, session, "b")
+        wait_until(lambda: db.admin.one(
+            "SELECT wait_event = 'Extension' FROM pg_stat_activity WHERE pid = %s", session.pid))
+        end(db.admin, token)
+        new = waiter.result(PATIENCE)
+        acquired_at = session.one("SELECT acquired_at FROM coord_leases")
+        release(session, new)
+        return acquired_at - before < timedelta(seconds=1)
+
+    assert wait_until(woken)
+
+
+def test_a_waiter_notices_a_delete(db):
+    token = acquire(db.admin, "a")
+    waiter = start_waiter(db, db.connect(), "b")
+    take_away(db.admin, token)
+    assert waiter.result(PATIENCE) > token
+
+
+def test_a_waiter_does_not_spin(db):
+    token, session = acquire(db.admin, "a"), db.connect()
+    session.run("BEGIN")
+    waiter = session.start(ACQUIRE, 1, "b", HOUR, 500)
+    while not waiter.done():
+        renew(db.admin, token)
+    assert waiter.result() is None
+    assert 1 <= session.one(
+        "SELECT pg_stat_get_xact_numscans('coord_lease_store_name'::regclass)") <= 3
+
+
+def test_a_long_wait_takes_no_more_memory(db):
+    token, session = acquire(db.admin, "a" * 1000), db.connect()
+
+    def bytes_used():
+        def totals():
+            return re.findall(rf"\[{session.pid}\] LOG:  Grand total.* (\d+) used", db.server.log())
+        known = len(totals())
+        db.admin.run("SELECT pg_log_backend_memory_contexts(%s)", session.pid)
+        return int(wait_until(lambda: totals()[known:])[0])
+
+    session.start(ACQUIRE, 1, "b", HOUR, -1)
+    wait_waiting(db, session)
+    before = bytes_used()
+    for n in range(200):
+        renew(db.admin, token, HOUR - 1000 * n)  # A shorter lease wakes its waiters.
+    assert bytes_used() - before < 50_000
