@@ -7,8 +7,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-# Beside ASan's shared runtime, only a static UBSan runtime obeys log_path.
-FLAGS = "-g -O1 -fno-omit-frame-pointer -fsanitize=address,undefined -static-libubsan"
+# Undefined behaviour traps, and ASan reports the line as an illegal instruction. UBSan's
+# own runtime would write to the server's log: beside ASan's, it ignores log_path.
+FLAGS = ("-g -O1 -fno-omit-frame-pointer -fsanitize=address,undefined"
+         " -fsanitize-undefined-trap-on-error")
 
 
 def libraries_to_preload(directory: str) -> str:
@@ -34,14 +36,15 @@ def main() -> int:
             # The server is not instrumented, and ASan must be in place before it starts.
             "SERVER_WRAPPER": shlex.join(["env", f"LD_PRELOAD={libraries_to_preload(directory)}"]),
             # PostgreSQL frees nothing at exit.
-            "ASAN_OPTIONS": f"log_path={directory}/asan:detect_leaks=0:abort_on_error=1",
-            "UBSAN_OPTIONS": f"log_path={directory}/ubsan:print_stacktrace=1",
+            "ASAN_OPTIONS": f"detect_leaks=0:handle_sigill=1:abort_on_error=1"
+                            f":log_path={directory}/report",
         }
         status = subprocess.call([sys.executable, "-m", "pytest", *sys.argv[1:]], env=env)
-        reports = [path.read_text(errors="replace") for path in Path(directory).glob("*san.*")]
+        reports = [path.read_text(errors="replace") for path in Path(directory).glob("report.*")]
 
-    # Many backends can meet one fault.
-    for report in {report.partition("\n    #")[0]: report for report in reports}.values():
+    # Many backends can meet one fault. A report's summary names its kind and line.
+    for report in {report.partition("SUMMARY")[2].partition("\n")[0]: report
+                   for report in reports}.values():
         print(report)
     print(f"sanitize: {len(reports)} processes wrote a report")
     return 1 if reports else status
