@@ -34,13 +34,13 @@ def pause(seconds: float) -> None:
 
 
 def heading(title: str) -> None:
-    pause(1)
+    pause(0.6)
     print("\n" + paint(BOLD, f"── {title} ".ljust(WIDTH, "─")), flush=True)
 
 
 def narrate(text: str) -> None:
     print(f"\n{textwrap.fill(text, WIDTH)}\n", flush=True)
-    pause(0.8)
+    pause(0.6)
 
 
 class Client:
@@ -89,7 +89,7 @@ class Client:
                 line = textwrap.fill(line, WIDTH - NAME_WIDTH - 3, initial_indent="  ",
                                      subsequent_indent="    ")
             self.say(line, RED if "ERROR:" in line else "0")
-        pause(0.25)
+        pause(0.15)
 
 
 Connect = Callable[[str], Client]
@@ -175,9 +175,9 @@ def the_views(backup: Client, api: Client, dba: Client, pool: ThreadPoolExecutor
     wait_until_queued(dba, api)
     dba.show("SELECT pid, application_name, scope, id, mode, granted, blocked_by FROM coord_locks",
              table=True)
-    pause(1)
+    pause(0.6)
     dba.show("SELECT pid, application_name, state, waiters FROM coord_blockers", table=True)
-    pause(1)
+    pause(0.6)
     backup.show("COMMIT")
     retry.result()
     api.show("COMMIT")
