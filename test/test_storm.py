@@ -240,16 +240,17 @@ class Storm:
 def test_storm(make_server):
     storm = Storm(make_server({"deadlock_timeout": "20ms", "log_min_error_statement": "panic",
                                "log_error_verbosity": "terse"}))
+    operations = math.ceil(OPERATIONS / ROUNDS)
     for number in range(ROUNDS):
         before = storm.errors()
         crash = number % 2 == 0
-        storm.rage(math.ceil(OPERATIONS / ROUNDS), crash)
+        storm.rage(operations, crash)
         storm.check_at_rest()
         if not crash:  # which resets the statistics, and makes sequences skip
             storm.check_counts(storm.errors() - before)
         storm.check_log()
+        print(f"{(number + 1) * operations} operations,",
+              storm.db.admin.one("SELECT sum(atomic) FROM counters"), "committed updates,",
+              len(storm.killed), "crashes,", dict(storm.totals), dict(storm.errors()), flush=True)
 
     assert storm.killed and storm.errors()[CANCELLED] and storm.totals["looks"]
-    print(f"\n{OPERATIONS} operations,",
-          storm.db.admin.one("SELECT sum(atomic) FROM counters"), "committed updates,",
-          len(storm.killed), "crashes,", dict(storm.totals), dict(storm.errors()))
