@@ -3,6 +3,7 @@
 import ctypes
 import os
 import pwd
+import shlex
 import shutil
 import signal
 import socket
@@ -17,6 +18,10 @@ from installation import Installation
 PR_SET_PDEATHSIG = 1
 STOP_SIGNALS = {"fast": signal.SIGINT, "immediate": signal.SIGQUIT}
 Argument = Union[str, Path]
+
+# For instrumented builds: a command to run every server under, and how to stop the last time.
+SERVER_WRAPPER = shlex.split(os.environ.get("SERVER_WRAPPER", ""))
+SERVER_STOP = os.environ.get("SERVER_STOP", "immediate")
 
 
 def unprivileged() -> dict[str, Any]:
@@ -57,7 +62,8 @@ class Cluster:
 
     def __init__(self, installation: Installation,
                  settings: Optional[Mapping[str, object]] = None, *, tcp: bool = False,
-                 primary: Optional["Cluster"] = None, wrapper: Sequence[str] = ()) -> None:
+                 primary: Optional["Cluster"] = None,
+                 wrapper: Sequence[str] = SERVER_WRAPPER) -> None:
         self.installation = installation
         self.directory = private_directory()
         self.datadir = self.directory / "data"
@@ -90,7 +96,7 @@ class Cluster:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.stop("immediate")
+        self.stop(SERVER_STOP)
         shutil.rmtree(self.directory)
 
     def start(self) -> None:
@@ -129,7 +135,9 @@ class Cluster:
     def run(self, program: str, *args: Argument, dbname: str = "postgres",
             role: str = "postgres", **popen: Any) -> str:
         """Run one of PostgreSQL's programs against this server, and return its output."""
-        result = subprocess.run([self.program(program), *args], env=self.env(dbname, role),
+        wrapper = SERVER_WRAPPER if program in ("pg_ctl", "pg_upgrade", "postgres") else []
+        result = subprocess.run([*wrapper, self.program(program), *args],
+                                env=self.env(dbname, role),
                                 capture_output=True, text=True, **popen)
         if result.returncode != 0:
             raise RuntimeError(f"{program} failed:\n{result.stdout}{result.stderr}")

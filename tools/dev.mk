@@ -1,7 +1,7 @@
 # Goals for working on dbcoord; docs/testing.md describes them.  Each installs
 # what it needs (see packages.txt), and uses only private, throwaway servers.
 
-DEV_GOALS = demo psql test test-versions bench lint format dist
+DEV_GOALS = demo psql test test-versions sanitize coverage bench lint format dist
 .DEFAULT_GOAL = all
 .PHONY: $(DEV_GOALS)
 
@@ -25,6 +25,14 @@ test:
 test-versions:
 	@tools/provide build server test
 	@tools/test-versions
+
+sanitize:
+	@tools/provide build server test
+	$(PYTHON) tools/sanitize.py --ignore=test/test_packages.py $(PYTEST_ARGS)
+
+coverage:
+	@tools/provide build server test coverage
+	$(PYTHON) tools/line_coverage.py --ignore=test/test_packages.py $(PYTEST_ARGS)
 
 bench:
 	@tools/provide build server bench
