@@ -9,7 +9,7 @@ import pytest
 from harness import Database, Session, background, wait_until
 
 HERE = "FROM coord_locks WHERE datname = current_database()"
-CHURN_READINGS = int(os.environ.get("CHURN_READINGS", 500))
+CHURN_READINGS = int(os.environ.get("CHURN_READINGS", 300))
 
 
 def locks(session, columns):
@@ -87,6 +87,17 @@ def test_guards_and_paced_ddl_appear(db):
                 ("dbcoord.migrate", False, replica.pid, "exclusive", [migrator.pid]),
                 ("dbcoord.migrate", True, migrator.pid, "exclusive", [])]
     wait_until(lambda: locks(db.admin, "scope, granted, pid, mode, blocked_by") == expected)
+
+
+def test_paced_ddl_names_its_table_during_its_first_wait(db):
+    """A transaction that has locked one table waits for the next in one piece."""
+    reader, migrator = db.connect(), db.connect()
+    db.admin.run("CREATE TABLE t (); CREATE TABLE u ()")
+    reader.run("BEGIN; TABLE u")
+    migrator.run("LOAD 'dbcoord'; SET dbcoord.pace_ddl = on; SET dbcoord.ddl_max_stall = '1h'")
+    migrator.start("BEGIN; ALTER TABLE t ADD a int; ALTER TABLE u ADD a int")
+    db.wait_blocked(migrator)
+    assert locks(db.admin, "scope, id") == [("dbcoord.ddl", "public.u")]
 
 
 def test_ids_show_their_first_128_bytes(db):

@@ -118,14 +118,23 @@ waiters_leave(Waiter *was)
 	return true;
 }
 
+/* A DDL attempt has an id only if it awaits what the one before it did. */
 static bool
 copy_slot(int number, Waiter *copy)
 {
-	if (waiters->slots[number].kind == WAITER_NONE)
+	const Waiter *slot = &waiters->slots[number];
+
+	if (slot->kind == WAITER_NONE)
 		return false;
-	*copy = waiters->slots[number];
-	return copy->kind != WAITER_DDL_ATTEMPT ||
-		   lockmgr_awaited(proc_by_number(number), &copy->tag, &copy->mode);
+	*copy = *slot;
+	if (slot->kind != WAITER_DDL_ATTEMPT)
+		return true;
+
+	if (!lockmgr_awaited(proc_by_number(number), &copy->tag, &copy->mode))
+		return false;
+	if (!tag_equal(&copy->tag, &slot->tag))
+		copy->label.id[0] = '\0';
+	return true;
 }
 
 bool

@@ -9,6 +9,7 @@
 
 #include "miscadmin.h"
 #include "storage/procarray.h"
+#include "utils/lsyscache.h"
 
 #include "base/compat.h"
 #include "server/activity.h"
@@ -257,6 +258,32 @@ show_server_lock(View *view, const LockInstanceData *lock)
 	}
 }
 
+/* Paced DDL learns what it waits for only afterwards: name the table for it. */
+static const Label *
+waiter_label(const Waiter *waiter)
+{
+	const LOCKTAG *tag = &waiter->tag;
+	LockName name = {utf8_from_cstring(waiter->label.scope)};
+	Label *label;
+	char *table;
+	char *schema;
+
+	if (waiter->label.id[0] != '\0' || tag->locktag_type != LOCKTAG_RELATION ||
+		tag->locktag_field1 != MyDatabaseId)
+		return &waiter->label;
+
+	table = get_rel_name(tag->locktag_field2);
+	schema = get_namespace_name(get_rel_namespace(tag->locktag_field2));
+	if (table == NULL || schema == NULL)
+		return &waiter->label;
+
+	table = psprintf("%s.%s", schema, table);
+	name.id = utf8_from_server(table, (int) strlen(table));
+	label = palloc(sizeof(Label));
+	label_set(label, &name);
+	return label;
+}
+
 static void
 show_waiter(View *view, const Waiter *waiter)
 {
@@ -264,7 +291,7 @@ show_waiter(View *view, const Waiter *waiter)
 				 .database = waiter->database,
 				 .tag = &waiter->tag,
 				 .mode = waiter->mode,
-				 .label = &waiter->label,
+				 .label = waiter_label(waiter),
 				 .role = waiter->role,
 				 .session = waiter->session,
 				 .since = waiter->since};
