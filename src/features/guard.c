@@ -170,7 +170,8 @@ warn_of_mistakes(const GuardRequest *guard)
 					subject),
 				errhint("Call it after BEGIN, or pass session => true."));
 	}
-	else if (IsolationUsesXactSnapshot() && IsTransactionBlock())
+	else if (IsolationUsesXactSnapshot() &&
+			 (IsTransactionBlock() || !guard->request.session))
 		ereport(
 			WARNING, errcode(ERRCODE_WARNING),
 			errmsg("%s was taken after this transaction's snapshot", subject),
@@ -229,7 +230,11 @@ take_guard(FunctionCallInfo fcinfo, GuardForm form)
 
 	guard_settings_apply(&terms);
 	start_statement_timers();
+
+	/* ereport would serve a pending cancel, and fail a call that holds. */
+	HOLD_INTERRUPTS();
 	warn_of_mistakes(&guard);
+	RESUME_INTERRUPTS();
 	return true;
 }
 

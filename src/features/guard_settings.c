@@ -55,8 +55,7 @@ typedef struct Guard
 	bool session;
 	int64 ordinal; /* which claim of its hold it is */
 	int values[NUM_SETTINGS];
-	int covered[NUM_SETTINGS]; /* by a newer guard; the holder may have SET them
-								*/
+	int covered[NUM_SETTINGS]; /* what a newer guard found, SETs included */
 	struct Guard *older;
 } Guard;
 

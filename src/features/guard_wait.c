@@ -241,9 +241,8 @@ guard_acquire(GuardRequest *guard)
 	PG_END_TRY();
 
 	/*
-	 * A build that saw this statement's snapshot waits for our transaction, and
-	 * a caller that tries again and again in one transaction would never end
-	 * it.
+	 * A build that saw this statement's snapshot waits for our transaction,
+	 * which a caller that keeps trying within it would never end.
 	 */
 	if (outcome == OUTCOME_BUSY && !guard->commits &&
 		stepaside_obstacle(guard->fcinfo) == NULL)
