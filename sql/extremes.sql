@@ -112,7 +112,9 @@ CREATE TEMP TABLE outcomes AS
     SELECT proname, name, n, label,
            pg_temp.outcome(format('SELECT %I(%I => %s%s)', proname, name, expression,
                                   pg_temp.others(proname, name))) AS outcome
-    FROM arguments JOIN odd USING (type);
+    FROM arguments JOIN odd USING (type)
+    -- That one is accepted, and would cancel this very statement.
+    WHERE (name, label) <> ('statement_timeout_ms', '5e-324');
 
 -- No type is without odd values, and no call that failed has left a lock.
 SELECT proname, name FROM arguments WHERE type NOT IN (SELECT type FROM odd);
