@@ -53,7 +53,10 @@ static void
 on_executor_run(EXECUTOR_RUN_PARAMS)
 {
 	guard_settings_refresh(); /* it may call set_config */
-	next_executor_run(EXECUTOR_RUN_ARGS);
+	if (config_pace_ddl)
+		pace_query(next_executor_run, EXECUTOR_RUN_ARGS);
+	else
+		next_executor_run(EXECUTOR_RUN_ARGS);
 	after_statement();
 }
 

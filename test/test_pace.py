@@ -190,10 +190,12 @@ def test_autovacuum_gives_way(make_server):
         db.admin.run(f"""CREATE TABLE {name} WITH (fillfactor = 10,
                              autovacuum_vacuum_cost_delay = 100, autovacuum_vacuum_cost_limit = 1)
                          AS SELECT generate_series(1, 30000) id""")
+    db.admin.run("CREATE FUNCTION alter_b() RETURNS void LANGUAGE sql"
+                 " AS 'ALTER TABLE b ADD x int'")
     session = paced(db, max_stall="30s")
     wait_until(lambda: db.admin.one("SELECT count(*) = 2 FROM pg_stat_progress_vacuum"
                                     " WHERE relid IN ('a'::regclass, 'b'::regclass)"))
-    session.start(f"BEGIN; {ALTER}; ALTER TABLE b ADD x int; COMMIT").result(PATIENCE)
+    session.start(f"BEGIN; {ALTER}; SELECT alter_b(); COMMIT").result(PATIENCE)
     assert columns(db, "a") == columns(db, "b") == ["id", "x"]
     assert db.server.log().count("canceling autovacuum task") >= 2
 

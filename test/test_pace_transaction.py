@@ -92,6 +92,43 @@ def test_other_ddl_is_bounded_only_while_blocking(db, statement):
     assert retries(db, session) == 0
 
 
+@pytest.mark.parametrize("statement", [
+    "UPDATE b SET id = 5", "SELECT FROM b FOR UPDATE", "INSERT INTO c VALUES (2)",
+    "DO $$BEGIN DELETE FROM b; END$$", "COPY c FROM PROGRAM 'echo 2'"])
+def test_row_waits_are_bounded_only_while_blocking(db, statement):
+    blocker = open_transaction(db, "UPDATE b SET id = id; INSERT INTO c VALUES (2)")
+    session = paced(db, max_stall="20ms")
+    with raises(*DDL_TIMEOUT) as caught:
+        session.start(f"ALTER TABLE a ADD x int; {statement}").result(PATIENCE)
+    assert f"process {blocker.pid}" in caught.value.diag.message_detail
+    future = start_queued(db, session, f"CREATE TABLE n (); {statement}; SELECT 1")
+    has_waited(db, session, "100ms")
+    blocker.run("ROLLBACK")
+    future.result(PATIENCE)
+
+
+def test_queries_of_a_blocking_transaction_keep_their_settings_and_timeouts(db):
+    open_transaction(db, "DELETE FROM b; SELECT coord_lock('job', 1)")
+    session = paced(db, "1h", max_stall="1h")
+    session.run("BEGIN; LOCK a")
+    assert session.one("SELECT current_setting('lock_timeout')") == "1h"
+    assert session.one("SELECT coord_try_lock('job', 1, 20)") is False
+    session.run("SELECT set_config('lock_timeout', '20ms', true)")
+    with raises("55P03") as caught:
+        session.start("DELETE FROM b").result(PATIENCE)
+    assert caught.value.diag.message_primary == "canceling statement due to lock timeout"
+
+
+def test_parallel_query_in_a_blocking_transaction(db):
+    session = paced(db)
+    session.run("""INSERT INTO b SELECT generate_series(2, 5000);
+        SET parallel_setup_cost = 0; SET parallel_tuple_cost = 0;
+        SET min_parallel_table_scan_size = 0""")
+    session.run("BEGIN; LOCK a")
+    [plan] = session.one("EXPLAIN (ANALYZE, FORMAT JSON) SELECT * FROM b")
+    assert plan["Plan"]["Workers Launched"] > 0 and plan["Plan"]["Actual Rows"] == 5000
+
+
 def test_one_lock_statement_gets_retries_for_all_tables(db):
     blocker, session = open_transaction(db, "TABLE b"), paced(db)
     future = start_blocked(db, session, f"LOCK a, b; ALTER TABLE a ADD x int; {ALTER}")

@@ -8,7 +8,7 @@
  * how patient the next attempt must be to get past transactions like them.
  *
  * A transaction that already blocks others cannot step back.  Its statements
- * get one attempt each, and share one allowance.
+ * get one attempt each, queries included, and share one allowance.
  */
 #include "postgres.h"
 
@@ -42,14 +42,31 @@
 #define REAL_WORK (100 * MSEC)
 #define MAX_WASTED_WORK (500 * MSEC)
 
+/* A query on its way through the hooks. */
+typedef struct QueryCall
+{
+	ExecutorRun_hook_type next;
+	QueryDesc *query;
+	ScanDirection direction;
+	uint64 count;
+	bool once; /* not passed by every version */
+} QueryCall;
+
 typedef struct Pacer
 {
-	const UtilityCall *call;
+	const UtilityCall *call; /* one of these two */
+	const QueryCall *query;
 	Episode episode;
 	TimestampTz deadline; /* of lock_timeout */
 	TimestampTz next_notice;
 	const char *hint; /* why it gave up */
 } Pacer;
+
+/*
+ * The transaction that may be blocking a table.  Only a utility statement can
+ * start that, so most queries need not look.
+ */
+static LocalTransactionId suspect;
 
 /* The timer and the rollback need a little of dbcoord.ddl_max_stall too. */
 static Duration
@@ -107,6 +124,18 @@ account_for(Pacer *pacer, const Attempt *attempt)
 		pacer->deadline += attempt->worked;
 }
 
+static void
+run_query(const void *arg)
+{
+	const QueryCall *call = arg;
+	QueryDesc *query = call->query;
+	ScanDirection direction = call->direction;
+	uint64 count = call->count;
+	bool once pg_attribute_unused() = call->once;
+
+	call->next(EXECUTOR_RUN_ARGS);
+}
+
 static bool
 run_without_retry(Pacer *pacer, Duration patience, Duration *waited)
 {
@@ -115,7 +144,9 @@ run_without_retry(Pacer *pacer, Duration patience, Duration *waited)
 
 	attempt.patience = attempt.ceiling = Min(patience, time_left(pacer));
 	episode_attempt(&pacer->episode);
-	done = attempt_once(pacer->call, &attempt);
+	done = pacer->query != NULL
+			   ? attempt_watched(run_query, pacer->query, &attempt)
+			   : attempt_once(pacer->call, &attempt);
 	account_for(pacer, &attempt);
 	*waited += attempt.waited;
 	return done;
@@ -322,41 +353,42 @@ run_while_harmless(Pacer *pacer)
 }
 
 static void
-run_paced(const UtilityCall *call, bool blocking)
+run_paced(Pacer *pacer, bool blocking)
 {
 	MemoryContext context = CurrentMemoryContext;
 	TimestampTz now = GetCurrentTimestamp();
 	Utf8 scope = utf8_from_cstring(SCOPE_DDL);
-	Pacer pacer = {.call = call};
 	bool done;
 
 	shmem_attach_if_possible();
-	pacer.deadline = LockTimeout > 0 ? now + LockTimeout * MSEC : NO_DEADLINE;
-	episode_begin(&pacer.episode, WAITER_DDL, scope, now);
+	pacer->deadline = LockTimeout > 0 && pacer->call != NULL
+						  ? now + LockTimeout * MSEC
+						  : NO_DEADLINE;
+	episode_begin(&pacer->episode, WAITER_DDL, scope, now);
 	PG_TRY();
 	{
-		done =
-			blocking ? run_while_blocking(&pacer) : run_while_harmless(&pacer);
+		done = blocking ? run_while_blocking(pacer) : run_while_harmless(pacer);
 	}
 	PG_CATCH();
 	{
 		MemoryContextSwitchTo(context);
-		episode_catch(&pacer.episode);
+		episode_catch(&pacer->episode);
 		PG_RE_THROW();
 	}
 	PG_END_TRY();
-	episode_end(&pacer.episode, done ? OUTCOME_GRANTED : OUTCOME_TIMEOUT);
+	episode_end(&pacer->episode, done ? OUTCOME_GRANTED : OUTCOME_TIMEOUT);
 
 	if (!done)
 		ereport(ERROR, errcode(ERRCODE_LOCK_NOT_AVAILABLE),
 				errmsg("could not get %s on %s: timed out after %s",
 					   GetLockmodeName(DEFAULT_LOCKMETHOD,
-									   pacer.episode.waiter.mode),
-					   awaited_name(&pacer),
-					   duration_text(pacer.episode.duration)),
-				errdetail("It is %s.", describe_refusal(&pacer.episode)),
-				errhint("%s", pacer.hint), errreason("coord_ddl_timeout"));
-	stats_count_acquired(scope, 1);
+									   pacer->episode.waiter.mode),
+					   awaited_name(pacer),
+					   duration_text(pacer->episode.duration)),
+				errdetail("It is %s.", describe_refusal(&pacer->episode)),
+				errhint("%s", pacer->hint), errreason("coord_ddl_timeout"));
+	if (pacer->call != NULL || pacer->episode.waited)
+		stats_count_acquired(scope, 1);
 }
 
 /* Run a utility statement while dbcoord.pace_ddl is on. */
@@ -376,15 +408,34 @@ pace_statement(const UtilityCall *call)
 			break;
 		case TREAT_BOUNDED:
 			if (pace_transaction_blocks_others())
-				run_paced(call, true);
+				run_paced(&(Pacer){.call = call}, true);
 			else
 				utility_run(call);
 			break;
 		case TREAT_PACED:
-			run_paced(call, pace_transaction_blocks_others());
+			run_paced(&(Pacer){.call = call}, pace_transaction_blocks_others());
 			break;
 		case TREAT_CONCURRENT:
 			pace_concurrent(call);
 			break;
 	}
+	suspect = proc_lxid(MyProc);
+}
+
+/* Run a query while dbcoord.pace_ddl is on. */
+void
+pace_query(ExecutorRun_hook_type next, EXECUTOR_RUN_PARAMS)
+{
+	if (suspect == proc_lxid(MyProc) && !attempt_is_running() &&
+		!IsInParallelMode())
+	{
+		if (pace_transaction_blocks_others())
+		{
+			run_paced(&(Pacer){.query = &(QueryCall){next, EXECUTOR_RUN_ARGS}},
+					  true);
+			return;
+		}
+		suspect = InvalidLocalTransactionId;
+	}
+	next(EXECUTOR_RUN_ARGS);
 }

@@ -5,8 +5,10 @@
 #ifndef DBCOORD_PACE_H
 #define DBCOORD_PACE_H
 
+#include "base/compat.h"
 #include "features/pace_stmt.h"
 
 extern void pace_statement(const UtilityCall *call);
+extern void pace_query(ExecutorRun_hook_type next, EXECUTOR_RUN_PARAMS);
 
 #endif /* DBCOORD_PACE_H */

@@ -67,10 +67,9 @@ look_in(void *arg, TimestampTz now)
  * since an interrupt is never taken with a buffer or LWLock locked.
  */
 bool
-attempt_once(const UtilityCall *call, Attempt *attempt)
+attempt_watched(StatementRunner run, const void *arg, Attempt *attempt)
 {
 	MemoryContext context = CurrentMemoryContext;
-	int lock_timeout = LockTimeout;
 	int deadlock_timeout = DeadlockTimeout;
 	volatile bool done = false;
 	Alarm alarm;
@@ -78,20 +77,17 @@ attempt_once(const UtilityCall *call, Attempt *attempt)
 	attempt->last_tick = GetCurrentTimestamp();
 	alarm_start(&alarm, attempt->last_tick + pace_tick(0), look_in, attempt);
 	running = true;
-	LockTimeout = 0;
 	DeadlockTimeout =
 		(int) Max(Min(attempt->patience / 2, DEADLOCK_CHECK_AFTER) / MSEC, 1);
-
 	PG_TRY();
 	{
-		utility_run(call);
+		run(arg);
 		alarm_stop(&alarm);
 		done = true;
 	}
 	PG_CATCH();
 	{
 		running = false;
-		LockTimeout = lock_timeout;
 		DeadlockTimeout = deadlock_timeout;
 		if (!alarm_catch(&alarm))
 			PG_RE_THROW();
@@ -99,10 +95,37 @@ attempt_once(const UtilityCall *call, Attempt *attempt)
 		FlushErrorState();
 	}
 	PG_END_TRY();
-
 	running = false;
-	LockTimeout = lock_timeout;
 	DeadlockTimeout = deadlock_timeout;
+	return done;
+}
+
+static void
+run_utility(const void *call)
+{
+	utility_run(call);
+}
+
+/*
+ * The same for DDL, with lock_timeout out of the way.  A query must keep that,
+ * since it may read or set it.
+ */
+bool
+attempt_once(const UtilityCall *call, Attempt *attempt)
+{
+	int lock_timeout = LockTimeout;
+	volatile bool done = false;
+
+	LockTimeout = 0;
+	PG_TRY();
+	{
+		done = attempt_watched(run_utility, call, attempt);
+	}
+	PG_FINALLY();
+	{
+		LockTimeout = lock_timeout;
+	}
+	PG_END_TRY();
 	return done;
 }
 

@@ -28,6 +28,8 @@ attempt_waited(const Attempt *attempt)
 	return attempt->awaited.mode != NoLock;
 }
 
+typedef void (*StatementRunner)(const void *arg);
+
 /* How soon to look again, after looking for this long. */
 static inline Duration
 pace_tick(Duration elapsed)
@@ -36,6 +38,8 @@ pace_tick(Duration elapsed)
 }
 
 extern bool attempt_is_running(void);
+extern bool attempt_watched(StatementRunner run, const void *arg,
+							Attempt *attempt);
 extern bool attempt_once(const UtilityCall *call, Attempt *attempt);
 extern bool attempt_undoably(const UtilityCall *call, Attempt *attempt);
 

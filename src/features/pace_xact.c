@@ -73,14 +73,13 @@ is_visible_to_others(Oid relid)
 bool
 pace_transaction_blocks_others(void)
 {
-	ListCell *cell;
+	List *relations = lockmgr_my_write_blocking_relations();
+	bool blocks = false;
 
-	foreach(cell, lockmgr_my_write_blocking_relations())
-	{
-		if (is_visible_to_others(lfirst_oid(cell)))
-			return true;
-	}
-	return false;
+	for (int i = 0; !blocks && i < list_length(relations); i++)
+		blocks = is_visible_to_others(list_nth_oid(relations, i));
+	list_free(relations);
+	return blocks;
 }
 
 /* Is there such a relation, from before this transaction? */
