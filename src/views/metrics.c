@@ -183,7 +183,7 @@ compare_lease_scopes(const ListCell *a, const ListCell *b)
 static List *
 lease_reports(Oid schema)
 {
-	Relation store = lease_store_open(schema, AccessShareLock, 0);
+	Relation store = lease_store_open(schema, AccessShareLock, NULL);
 	TimestampTz now = GetCurrentTimestamp();
 	ScopeReport *report = NULL;
 	List *reports = NIL;
