@@ -7,6 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from installation import Installation
+
 # Undefined behaviour traps, and ASan reports the line as an illegal instruction. UBSan's
 # own runtime would write to the server's log: beside ASan's, it ignores log_path.
 FLAGS = ("-g -O1 -fno-omit-frame-pointer -fsanitize=address,undefined"
@@ -27,12 +29,15 @@ def libraries_to_preload(directory: str) -> str:
 
 
 def main() -> int:
+    os.environ["MAKE_ARGS"] = f"{os.environ.get('MAKE_ARGS', '')} CC=gcc COPT='{FLAGS}'"
+    with Installation():
+        pass  # Build now, outside the first test's time limit.
+
     # Reports go to files, as one may come from a process that no test watches.
     with tempfile.TemporaryDirectory(prefix="dbcoord-sanitize-") as directory:
         os.chmod(directory, 0o1777)
         env = {
             **os.environ,
-            "MAKE_ARGS": f"{os.environ.get('MAKE_ARGS', '')} CC=gcc COPT={shlex.quote(FLAGS)}",
             # The server is not instrumented, and ASan must be in place before it starts.
             "SERVER_WRAPPER": shlex.join(["env", f"LD_PRELOAD={libraries_to_preload(directory)}"]),
             # PostgreSQL frees nothing at exit.
