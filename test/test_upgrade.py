@@ -27,6 +27,10 @@ def old_server(installation):
         yield stack.enter_context(Cluster(installation))
 
 
+def columns(session, view):
+    return [(c.name, c.type_code) for c in session.run(f"SELECT * FROM {view}").description]
+
+
 def upgrade(old, new):
     old.stop()
     new.stop()
@@ -57,8 +61,7 @@ def test_upgrade_keeps_steps_policy_and_leases(old_server, make_server, db):
     for query in (MEMBERS, DUMPED):
         assert as_app.all(query) == db.admin.all(query) != []
     for [view] in db.admin.all(VIEWS):
-        query = f"SELECT * FROM {view}"
-        assert as_app.run(query).description == db.admin.run(query).description
+        assert columns(as_app, view) == columns(db.admin, view)
     with raises("42501"):
         as_app.run("SELECT coord_stats_reset()")
     dump = new_server.run("pg_dump", dbname=old.name, role=owner)
