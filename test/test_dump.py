@@ -34,7 +34,9 @@ def test_a_superuser_restores_into_an_empty_database(db, make_db, roles, form, t
         CREATE SCHEMA coord; GRANT USAGE ON SCHEMA coord TO PUBLIC;
         ALTER EXTENSION dbcoord SET SCHEMA coord;
         ALTER ROLE {owner} SET search_path = coord; ALTER ROLE {app} SET search_path = coord""")
-    db.connect(owner).run(f"GRANT INSERT ON coord_steps TO {app}")
+    # With --jobs, pg_restore may replay the owner's grant before the one on the schema.
+    grantor = owner if form == "plain" else "postgres"
+    db.connect(grantor).run(f"GRANT INSERT ON coord.coord_steps TO {app}")
     stored = Stored(db.connect(owner), db.connect(app))
 
     target = make_db(f"OWNER {owner}", extension=False)
