@@ -67,7 +67,6 @@ def test_guard_turns_pacing_on_and_off(db):
 
 
 def test_settings_of_a_guard_survive_attempts(db):
-    """An attempt changes lock_timeout behind the back of SET, and runs nested statements."""
     session = db.connect()
     session.run("SET lock_timeout = '7s'")
     session.run("SELECT coord_migrate_guard()")
@@ -77,6 +76,17 @@ def test_settings_of_a_guard_survive_attempts(db):
     assert session.one("SHOW lock_timeout") == "9s"
     session.run("SELECT coord_migrate_release()")
     assert session.one("SHOW lock_timeout") == "7s"
+
+
+@pytest.mark.parametrize("command, after", [("SET LOCAL", ("7s", "1s")), ("SET", ("2s", "3s"))])
+def test_settings_that_a_trigger_changes(db, command, after):
+    db.admin.run(f"""CREATE FUNCTION change() RETURNS event_trigger LANGUAGE plpgsql AS $$BEGIN
+            {command} lock_timeout = '2s'; {command} deadlock_timeout = '3s'; END$$;
+        CREATE EVENT TRIGGER change ON ddl_command_end EXECUTE FUNCTION change()""")
+    for statement in (ALTER, "CREATE INDEX CONCURRENTLY ON a (x)"):
+        session = paced(db, "7s")
+        session.run(statement)
+        assert (session.one("SHOW lock_timeout"), session.one("SHOW deadlock_timeout")) == after
 
 
 def test_stepping_back_frees_every_table_of_the_statement(db):

@@ -6,11 +6,15 @@
  * can swallow a cancel.  Instead an alarm looks in every few milliseconds, adds
  * up the time spent waiting and working, and rings only during a wait.  It also
  * notes the awaited lock, whichever table the statement turned out to need.
+ *
+ * The server's timeouts are changed through their timers and not their settings:
+ * a SET in a trigger would save our value, and bring it back for the session.
  */
 #include "postgres.h"
 
 #include "access/xact.h"
 #include "utils/resowner.h"
+#include "utils/timeout.h"
 
 #include "features/pace_attempt.h"
 #include "server/alarm.h"
@@ -36,6 +40,28 @@ is_held_by_transactions(const LOCKTAG *tag)
 		   tag->locktag_type != LOCKTAG_SPECULATIVE_TOKEN;
 }
 
+/*
+ * Stop lock_timeout for the wait in progress, if any.  Returns how soon this
+ * must be done again, to come before that of the next wait.
+ */
+Duration
+disarm_lock_timeout(void)
+{
+	disable_timeout(LOCK_TIMEOUT, false);
+	return (LockTimeout > 0 ? LockTimeout : 1000) * MSEC / 2;
+}
+
+static void
+hasten_deadlock_check(Duration patience)
+{
+	TimestampTz due = get_timeout_start_time(DEADLOCK_TIMEOUT) +
+					  Min(patience / 2, DEADLOCK_CHECK_AFTER);
+
+	if (get_timeout_active(DEADLOCK_TIMEOUT) &&
+		get_timeout_finish_time(DEADLOCK_TIMEOUT) > due)
+		enable_timeout_at(DEADLOCK_TIMEOUT, due);
+}
+
 /* Runs in a signal handler. */
 static TimestampTz
 look_in(void *arg, TimestampTz now)
@@ -46,6 +72,13 @@ look_in(void *arg, TimestampTz now)
 	Duration left;
 	LockRef lock = {0};
 
+	if (attempt->replaces_lock_timeout)
+	{
+		Duration again = disarm_lock_timeout();
+
+		tick = Min(tick, again);
+	}
+
 	attempt->last_tick = now;
 	if (!lockmgr_awaited(MyProc, &lock.tag, &lock.mode) ||
 		!is_held_by_transactions(&lock.tag))
@@ -54,6 +87,7 @@ look_in(void *arg, TimestampTz now)
 		return now + tick;
 	}
 
+	hasten_deadlock_check(attempt->patience);
 	attempt->awaited = lock;
 	attempt->waited += passed;
 	left = Min(Max(attempt->patience, attempt->worked), attempt->ceiling) -
@@ -70,15 +104,12 @@ bool
 attempt_watched(StatementRunner run, const void *arg, Attempt *attempt)
 {
 	MemoryContext context = CurrentMemoryContext;
-	int deadlock_timeout = DeadlockTimeout;
 	volatile bool done = false;
 	Alarm alarm;
 
 	attempt->last_tick = GetCurrentTimestamp();
-	alarm_start(&alarm, attempt->last_tick + pace_tick(0), look_in, attempt);
+	alarm_start(&alarm, attempt->last_tick + MSEC / 2, look_in, attempt);
 	running = true;
-	DeadlockTimeout =
-		(int) Max(Min(attempt->patience / 2, DEADLOCK_CHECK_AFTER) / MSEC, 1);
 	PG_TRY();
 	{
 		run(arg);
@@ -88,7 +119,6 @@ attempt_watched(StatementRunner run, const void *arg, Attempt *attempt)
 	PG_CATCH();
 	{
 		running = false;
-		DeadlockTimeout = deadlock_timeout;
 		if (!alarm_catch(&alarm))
 			PG_RE_THROW();
 		MemoryContextSwitchTo(context);
@@ -96,7 +126,6 @@ attempt_watched(StatementRunner run, const void *arg, Attempt *attempt)
 	}
 	PG_END_TRY();
 	running = false;
-	DeadlockTimeout = deadlock_timeout;
 	return done;
 }
 
@@ -106,27 +135,12 @@ run_utility(const void *call)
 	utility_run(call);
 }
 
-/*
- * The same for DDL, with lock_timeout out of the way.  A query must keep that,
- * since it may read or set it.
- */
+/* The same for DDL, whose caller applies lock_timeout to all its attempts. */
 bool
 attempt_once(const UtilityCall *call, Attempt *attempt)
 {
-	int lock_timeout = LockTimeout;
-	volatile bool done = false;
-
-	LockTimeout = 0;
-	PG_TRY();
-	{
-		done = attempt_watched(run_utility, call, attempt);
-	}
-	PG_FINALLY();
-	{
-		LockTimeout = lock_timeout;
-	}
-	PG_END_TRY();
-	return done;
+	attempt->replaces_lock_timeout = true;
+	return attempt_watched(run_utility, call, attempt);
 }
 
 /*

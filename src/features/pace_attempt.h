@@ -15,6 +15,7 @@ typedef struct Attempt
 	Duration ceiling;  /* up to which it waits as long as it has worked */
 
 	/* Set by running it: */
+	bool replaces_lock_timeout;
 	TimestampTz last_tick;
 	Duration waited;
 	Duration worked;
@@ -37,6 +38,7 @@ pace_tick(Duration elapsed)
 	return Min(Max(elapsed / 16, 1 * MSEC), 25 * MSEC);
 }
 
+extern Duration disarm_lock_timeout(void);
 extern bool attempt_is_running(void);
 extern bool attempt_watched(StatementRunner run, const void *arg,
 							Attempt *attempt);

@@ -14,12 +14,13 @@
 #include "commands/tablecmds.h"
 #include "nodes/makefuncs.h"
 #include "storage/lmgr.h"
-#include "storage/proc.h"
 #include "utils/lsyscache.h"
 #include "utils/snapmgr.h"
 #include "utils/syscache.h"
 
+#include "features/pace_attempt.h"
 #include "features/pace_index.h"
+#include "server/alarm.h"
 
 /* Has the table, which we have locked, an invalid index of that name? */
 static bool
@@ -125,12 +126,19 @@ may_repair(const UtilityCall *call)
 		   !IsInTransactionBlock(call->context == PROCESS_UTILITY_TOPLEVEL);
 }
 
+/* An AlarmCheck that never rings. */
+static TimestampTz
+keep_exempt(void *arg, TimestampTz now)
+{
+	return now + disarm_lock_timeout();
+}
+
 void
 pace_concurrent(const UtilityCall *call)
 {
-	int lock_timeout = LockTimeout;
+	Alarm alarm;
 
-	LockTimeout = 0;
+	alarm_start(&alarm, GetCurrentTimestamp(), keep_exempt, NULL);
 	PG_TRY();
 	{
 		if (may_repair(call))
@@ -140,7 +148,7 @@ pace_concurrent(const UtilityCall *call)
 	}
 	PG_FINALLY();
 	{
-		LockTimeout = lock_timeout;
+		alarm_stop(&alarm);
 	}
 	PG_END_TRY();
 }
