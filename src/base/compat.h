@@ -23,10 +23,14 @@
 
 /*
  * The lock manager's lists are SHM_QUEUEs before 16 and dlists from then on.
- * Both are rings that begin with the same two pointers.
+ * Both are rings that begin with the same two pointers.  A zeroed head, which
+ * may be changing under us, is read once and taken for an empty list.
  */
 #define shared_list_foreach(iter, list)                                        \
-	dlist_foreach(iter, (dlist_head *) &(list))
+	for ((iter).end = (dlist_node *) &(list),                                  \
+		(iter).cur = ((volatile dlist_node *) (iter).end)->next;               \
+		 (iter).cur != NULL && (iter).cur != (iter).end;                       \
+		 (iter).cur = (iter).cur->next)
 #define shared_list_item(type, member, iter)                                   \
 	((type *) ((char *) (iter).cur - offsetof(type, member)))
 

@@ -14,10 +14,11 @@
 #include "core/acquire.h"
 #include "server/wait.h"
 
-/* Advisory locks are not replicated. */
+/* Refuse where a lock would not mean what it promises. */
 void
-refuse_on_standby(const char *what)
+check_can_lock(const char *what)
 {
+	/* Advisory locks are not replicated. */
 	if (RecoveryInProgress())
 		ereport(ERROR, errcode(ERRCODE_READ_ONLY_SQL_TRANSACTION),
 				errmsg("cannot take %s on a standby", what),
@@ -64,26 +65,6 @@ request_one(Request *request, LockStep *step, const char *scope, Utf8 id,
 	request_add(request, &name, tag_from_key(name_key(&name)), mode, false);
 }
 
-/* A deadlock or a cancel would otherwise name the lock by its key alone. */
-static void
-wait_context(void *name)
-{
-	errcontext("while waiting for lock %s", (const char *) name);
-}
-
-static Outcome
-wait_in_queue(const LockStep *step, TimestampTz deadline)
-{
-	ErrorContextCallback callback = {error_context_stack, wait_context,
-									 name_quoted(&step->name)};
-	bool granted;
-
-	error_context_stack = &callback;
-	granted = wait_for_lock(&step->hold->lock, deadline);
-	error_context_stack = callback.previous;
-	return granted ? OUTCOME_GRANTED : OUTCOME_TIMEOUT;
-}
-
 static pg_noinline Outcome
 contend(Request *request, LockStep *step, TimestampTz started)
 {
@@ -103,7 +84,9 @@ contend(Request *request, LockStep *step, TimestampTz started)
 		return OUTCOME_REJECTED;
 	if (guard)
 		return request->guard_wait(request, &step->hold->lock, deadline);
-	return wait_in_queue(step, deadline);
+	return wait_for_named_lock(&step->hold->lock, &step->name, deadline)
+			   ? OUTCOME_GRANTED
+			   : OUTCOME_TIMEOUT;
 }
 
 static Outcome

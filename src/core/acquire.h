@@ -10,8 +10,7 @@
 
 struct Request;
 
-/* Waits for one lock.  It is held if and only if OUTCOME_GRANTED is returned.
- */
+/* Waits for one lock, which is then held only on OUTCOME_GRANTED. */
 typedef Outcome (*WaitMethod)(struct Request *request, LockRef *lock,
 							  TimestampTz deadline);
 
@@ -38,6 +37,6 @@ extern void request_add(Request *request, const LockName *name, LOCKTAG tag,
 extern void request_one(Request *request, LockStep *step, const char *scope,
 						Utf8 id, LOCKMODE mode, bool session, Duration timeout);
 extern Outcome acquire(Request *request);
-extern void refuse_on_standby(const char *what);
+extern void check_can_lock(const char *what);
 
 #endif /* DBCOORD_ACQUIRE_H */

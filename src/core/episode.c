@@ -74,8 +74,7 @@ episode_wait(Episode *episode, int max_waiters)
 	return true;
 }
 
-/* Paced DDL is about to run: it is a waiter whenever the server makes it one.
- */
+/* Paced DDL is about to run: it is a waiter whenever the server queues it. */
 void
 episode_attempt(const Episode *episode)
 {

@@ -287,8 +287,7 @@ release_unclaimed(Hold *hold)
 	reduce(hold, hold->count - 1, hold->claims, 0);
 }
 
-/* The call has failed: give back the first ngranted steps, and close the next.
- */
+/* The call has failed: give back its granted steps, and close the next. */
 void
 holds_abandon(LockStep *steps, int nsteps, int ngranted)
 {

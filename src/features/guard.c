@@ -201,7 +201,7 @@ take_guard(FunctionCallInfo fcinfo, GuardForm form)
 	Outcome outcome;
 
 	read_arguments(fcinfo, form, &guard, &terms);
-	refuse_on_standby("a migration guard");
+	check_can_lock("a migration guard");
 
 	/* What a DO block did so far must not hinge on whether there is a wait. */
 	if (guard.commits)

@@ -176,7 +176,7 @@ dbcoord_lease_acquire(PG_FUNCTION_ARGS)
 	bid.name = whole_name(&bid.wanted);
 	bid.ttl = arg_ttl(fcinfo, 3);
 	call.timeout = arg_timeout(fcinfo, 4, policy_timeout(&no_policy));
-	refuse_on_standby("a lease");
+	check_can_lock("a lease");
 	PreventCommandIfReadOnly("coord_lease_acquire()");
 
 	if (lease_call_run(&call, try_acquire, &bid) != OUTCOME_GRANTED)
@@ -322,7 +322,7 @@ use_token(FunctionCallInfo fcinfo, const char *verb, LOCKMODE store_mode,
 
 	arg_require(fcinfo, 0, "token");
 	use.token = PG_GETARG_INT64(0);
-	refuse_on_standby("a lease");
+	check_can_lock("a lease");
 	if (store_mode != AccessShareLock && XactReadOnly)
 		PreventCommandIfReadOnly(psprintf("coord_lease_%s()", verb));
 

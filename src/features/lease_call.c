@@ -5,8 +5,7 @@
  * An attempt can be stopped by the lease's locks, by a lock on the table, by a
  * transaction that is changing the row, or by a live owner.  It then gives back
  * all that it took, and the call waits for that one obstacle.  So a waiter
- *holds up nobody, and the order in which locks are taken cannot cause a
- *deadlock.
+ * holds up nobody, and the order of the locks cannot cause a deadlock.
  *
  * A lock that was waited for is kept through the next attempt.  Two waiters
  * could otherwise go on taking it from each other.
@@ -124,25 +123,12 @@ attempt_once(LeaseCall *call, LeaseAttempt attempt, void *arg)
 	return done;
 }
 
-/* A deadlock or a cancel would otherwise name the lock by its key alone. */
-static void
-wait_context(void *name)
-{
-	errcontext("while waiting for lock %s", (const char *) name);
-}
-
 static bool
 wait_in_queue(LeaseCall *call, TimestampTz deadline)
 {
-	ErrorContextCallback callback = {error_context_stack, wait_context,
-									 name_quoted(&call->obstacle_name)};
 	LockRef *lock =
 		open_step(&call->awaited, &call->obstacle, &call->obstacle_name);
-	bool granted;
-
-	error_context_stack = &callback;
-	granted = wait_for_lock(lock, deadline);
-	error_context_stack = callback.previous;
+	bool granted = wait_for_named_lock(lock, &call->obstacle_name, deadline);
 
 	if (granted)
 		note_granted(&call->awaited);

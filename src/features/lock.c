@@ -37,8 +37,7 @@ compare_keys(const void *a, const void *b)
 	return (left > right) - (left < right);
 }
 
-/* Add the call's own locks: each once, and in the order that all callers use.
- */
+/* Add the call's own locks: each once, in the order that all callers use. */
 static void
 add_targets(Request *request, const Utf8 *ids, int nids, LOCKMODE mode)
 {
@@ -98,8 +97,7 @@ check_escorts(Request *request, int nescorts, bool has_legacy)
 						   name_quoted(&request->steps[i].name)));
 	}
 
-	/* If the previous release used this very key, the lock itself excludes it.
-	 */
+	/* If older code used this very key, the lock itself excludes it. */
 	if (has_legacy && is_target(request, nescorts, &request->steps[0].tag))
 	{
 		request->steps++;
@@ -148,7 +146,7 @@ lock_ids(FunctionCallInfo fcinfo, Utf8 scope, const Utf8 *ids, int nids,
 
 	refuse_reserved_scope(scope);
 	arg_require(fcinfo, ARG_SESSION, "session");
-	refuse_on_standby("a lock");
+	check_can_lock("a lock");
 	policy_refresh(fcinfo);
 	policy = policy_for(scope);
 

@@ -118,7 +118,7 @@ dbcoord_once(PG_FUNCTION_ARGS)
 	AclResult allowed = pg_class_aclcheck(relid, GetUserId(), ACL_INSERT);
 	StepState state;
 
-	refuse_on_standby("a step");
+	check_can_lock("a step");
 	if (allowed != ACLCHECK_OK)
 		aclcheck_error(allowed, OBJECT_TABLE, shape.name);
 	if (callsite_is_whole_transaction(fcinfo))

@@ -106,10 +106,7 @@ lockmgr_freeze(const LOCKTAG *tag)
 	return partition;
 }
 
-/*
- * PREPARE zeroes its stand-in's empty lists without the partition's lock.  The
- * loop takes a zeroed list for an empty one.
- */
+/* PREPARE zeroes its stand-in's empty lists without the partition's lock. */
 static PROCLOCK *
 find_proclock(PGPROC *proc, const LOCKTAG *tag, int partition)
 {

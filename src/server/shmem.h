@@ -15,7 +15,7 @@ typedef struct SharedPart
 	void (*attach)(void *address);	   /* once per backend; NULL at its exit */
 } SharedPart;
 
-extern void shmem_define(const SharedPart *const *parts, int nparts,
+extern void shmem_define(const SharedPart *const *all_parts, int count,
 						 void (*at_exit)(void));
 extern void shmem_attach(void);
 extern void shmem_attach_if_possible(void);

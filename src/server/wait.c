@@ -40,7 +40,7 @@ wait_for_lock(LockRef *lock, TimestampTz deadline)
 	MemoryContext context = CurrentMemoryContext;
 	int lock_timeout = LockTimeout;
 	bool bounded = deadline != NO_DEADLINE;
-	LOCALLOCK *local;
+	volatile bool granted = true;
 	Alarm alarm;
 
 	Assert(!lock_held_by_me(&lock->tag, lock->mode));
@@ -50,7 +50,8 @@ wait_for_lock(LockRef *lock, TimestampTz deadline)
 	LockTimeout = 0;
 	PG_TRY();
 	{
-		lock_acquire(&lock->tag, lock->mode, lock->session, false, &local);
+		lock_acquire(&lock->tag, lock->mode, lock->session, false,
+					 &lock->local);
 		LockTimeout = lock_timeout;
 		if (bounded)
 			alarm_stop(&alarm);
@@ -68,15 +69,30 @@ wait_for_lock(LockRef *lock, TimestampTz deadline)
 		}
 		MemoryContextSwitchTo(context);
 		FlushErrorState();
-		if (!lock_held_by_me(&lock->tag, lock->mode))
-			local = NULL;
+		granted = lock_held_by_me(&lock->tag, lock->mode);
 	}
 	PG_END_TRY();
+	return granted;
+}
 
-	if (local == NULL)
-		return false;
-	lock->local = local;
-	return true;
+static void
+name_the_lock(void *name)
+{
+	errcontext("while waiting for lock %s", (const char *) name);
+}
+
+/* The same, for waits whose deadlock or cancel would show only a key. */
+bool
+wait_for_named_lock(LockRef *lock, const LockName *name, TimestampTz deadline)
+{
+	ErrorContextCallback callback = {error_context_stack, name_the_lock,
+									 name_quoted(name)};
+	bool granted;
+
+	error_context_stack = &callback;
+	granted = wait_for_lock(lock, deadline);
+	error_context_stack = callback.previous;
+	return granted;
 }
 
 /* Sleep for about that long, or until the latch is set. */

@@ -6,10 +6,13 @@
 #define DBCOORD_WAIT_H
 
 #include "base/duration.h"
+#include "base/name.h"
 #include "server/lockmgr.h"
 
 extern bool try_for_lock(LockRef *lock);
 extern bool wait_for_lock(LockRef *lock, TimestampTz deadline);
+extern bool wait_for_named_lock(LockRef *lock, const LockName *name,
+								TimestampTz deadline);
 extern void wait_briefly(Duration duration);
 
 #endif /* DBCOORD_WAIT_H */

@@ -327,9 +327,8 @@ board_mark(void)
 	return marks;
 }
 
-/* A backend's proc_number if its postings have changed since the mark, or -1.
- */
-int
+/* False also for a backend that has both come and gone since the mark. */
+bool
 board_changed_since(const BoardMark *marks, int pid)
 {
 	pg_read_barrier();
@@ -338,9 +337,9 @@ board_changed_since(const BoardMark *marks, int pid)
 		BoardMark now = read_mark(number);
 
 		if (marks[number].pid == pid || now.pid == pid)
-			return now.changes != marks[number].changes ? number : -1;
+			return now.changes != marks[number].changes;
 	}
-	return -1;
+	return false;
 }
 
 /* How many locks have been taken with no room for their names. */

@@ -41,7 +41,7 @@ extern Posting *board_read(int *count);
 extern bool board_find(int pid, const LOCKTAG *tag, LOCKMASK modes,
 					   Posting *result);
 extern BoardMark *board_mark(void);
-extern int board_changed_since(const BoardMark *mark, int pid);
+extern bool board_changed_since(const BoardMark *marks, int pid);
 extern uint64 board_unposted(void);
 
 #endif /* DBCOORD_BOARD_H */

@@ -177,7 +177,7 @@ is_stock(View *view, const Line *line)
 	if (bms_is_member((int) (who - view->roster->entries), view->settled))
 		return true;
 
-	unchanged = board_changed_since(view->mark, line->pid) < 0;
+	unchanged = !board_changed_since(view->mark, line->pid);
 	proc = BackendPidGetProc(line->pid);
 	if (proc == NULL)
 		return false;

@@ -16,8 +16,8 @@ def holders(server, connections, locks_each):
     with contextlib.ExitStack() as stack:
         for number in range(connections):
             conn = stack.enter_context(connect(server))
-            conn.execute("SELECT coord_lock_many('held', array_agg(%s || '-' || i), session => true)"
-                         " FROM generate_series(1, %s) i", [str(number), locks_each])
+            conn.execute("SELECT coord_lock_many('held', %s::text[], session => true)",
+                         [[f"{number}-{i}" for i in range(locks_each)]])
             stack.callback(conn.execute, "SELECT coord_unlock_all()")
         yield
 
