@@ -111,9 +111,10 @@ static void
 put_blockers(Rows *rows, List *blockers)
 {
 	int *pids = palloc(list_length(blockers) * sizeof(int));
+	ListCell *cell;
 
-	for (int i = 0; i < list_length(blockers); i++)
-		pids[i] = ((Blocker *) list_nth(blockers, i))->pid;
+	foreach(cell, blockers)
+		pids[foreach_current_index(cell)] = ((Blocker *) lfirst(cell))->pid;
 	put_pids(rows, pids, list_length(blockers));
 }
 
