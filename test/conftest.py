@@ -10,7 +10,7 @@ import pytest
 
 from cluster import Cluster, free_port, private_directory, spawn
 from harness import Database, wait_until
-from installation import CHECKOUT, Installation
+from installation import CHECKOUT, Installation, exclusively
 
 SETTINGS = {"max_prepared_transactions": 10, "log_line_prefix": "%m [%p] "}
 if os.environ.get("PRELOAD") == "1":
@@ -92,12 +92,15 @@ default_pool_size = 4
 
 
 @pytest.fixture(scope="session")
-def examples():
-    """A copy of examples/ with its npm packages installed."""
-    copy = CHECKOUT / "build" / "examples"
-    shutil.copytree(CHECKOUT / "examples", copy, dirs_exist_ok=True)
-    wanted, installed = (copy / "package.json").read_text(), copy / "installed.json"
-    if not installed.exists() or installed.read_text() != wanted:
-        subprocess.run(["npm", "install", "--no-audit", "--no-fund"], cwd=copy, check=True)
-        installed.write_text(wanted)
+def examples(tmp_path_factory):
+    """A copy of examples/ with its npm packages, which are kept between runs."""
+    copy = shutil.copytree(CHECKOUT / "examples", tmp_path_factory.mktemp("copy") / "examples")
+    cache, wanted = CHECKOUT / "build" / "npm", (copy / "package.json").read_text()
+    installed = cache / "installed.json"
+    with exclusively(cache):
+        if not installed.exists() or installed.read_text() != wanted:
+            shutil.copy(copy / "package.json", cache)
+            subprocess.run(["npm", "install", "--no-audit", "--no-fund"], cwd=cache, check=True)
+            installed.write_text(wanted)
+    (copy / "node_modules").symlink_to(cache / "node_modules")
     return copy

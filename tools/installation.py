@@ -6,6 +6,8 @@ installation that `make install DESTDIR=...` can add to. The original is only
 read.
 """
 
+import contextlib
+import fcntl
 import hashlib
 import os
 import shlex
@@ -13,11 +15,23 @@ import shutil
 import subprocess
 import tempfile
 from pathlib import Path
-from typing import Optional, Sequence
+from typing import Iterator, Optional, Sequence
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 SOURCES = ["Makefile", "dbcoord.control", "src", "sql", "expected", "docs",
            "test/specs", "test/expected", "tools/dev.mk"]
+
+
+@contextlib.contextmanager
+def exclusively(directory: Path) -> Iterator[None]:
+    """Keep the other processes of a test run out of a directory that they share."""
+    directory.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 class Installation:
@@ -56,9 +70,10 @@ class Installation:
         shutil.rmtree(self.root)
 
     def install(self) -> None:
-        self._copy_sources()
-        self.make(f"-j{os.cpu_count()}", "all")
-        self.make("install", f"DESTDIR={self.root}")
+        with exclusively(self.build_dir):
+            self._copy_sources()
+            self.make(f"-j{os.cpu_count()}", "all")
+            self.make("install", f"DESTDIR={self.root}")
 
     def make(self, *args: str, env: Optional[dict[str, str]] = None) -> str:
         """Run make in the build directory, and return what it printed."""

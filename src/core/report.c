@@ -91,6 +91,9 @@ describe_subject(const Request *request)
 		asked++;
 	if (asked == blocked)
 		return name_quoted(&asked->name);
+	if (scope_is_reserved(blocked->name.scope))
+		return psprintf("%s with legacy key %.*s", name_quoted(&asked->name),
+						blocked->name.id.len, blocked->name.id.data);
 	return psprintf("%s within %s", name_quoted(&asked->name),
 					name_quoted(&blocked->name));
 }
