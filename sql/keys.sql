@@ -59,3 +59,19 @@ FROM stored;
 -- It is immutable, and reserved scopes have keys like any other.
 CREATE INDEX ON stored (coord_key('s', compressed));
 EXPLAIN (VERBOSE, COSTS OFF) SELECT coord_key('dbcoord.migrate', 'default');
+
+-- The keys of parents are cached.  These names differ only in where the colon
+-- is, straddle the longest that is kept, and are too many for the cache.
+CREATE TEMP VIEW parents (scope, id) AS
+    SELECT repeat('a', s), repeat('a', i)
+    FROM unnest('{1,2,3,27,53,54,55,63}'::int[]) s, generate_series(0, 60) i
+    UNION ALL
+    SELECT scope, i::text FROM unnest('{x,y}'::text[]) scope, generate_series(1, 200) i;
+BEGIN;
+SELECT count(*) FILTER (WHERE coord_lock('child', 1, within => ARRAY[scope || ':' || id])
+                          AND coord_lock('child', 2, within => ARRAY[scope || ':' || id]))
+FROM parents;
+SELECT count(*) AS parents,
+       count(*) FILTER (WHERE key = coord_key(scope, id) AND hold_count = 2) AS agree
+FROM parents LEFT JOIN coord_locks USING (scope, id);
+COMMIT;

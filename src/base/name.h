@@ -85,6 +85,7 @@ extern Utf8 utf8_from_text(const text *value);
 extern char *utf8_to_server(const char *string);
 
 extern int64 name_key(const LockName *name);
+extern int64 name_key_cached(const LockName *name);
 extern LOCKTAG tag_from_key(int64 key);
 extern LOCKTAG tag_from_pair(int32 key_class, int32 key);
 extern int64 tag_key(const LOCKTAG *tag);

@@ -70,8 +70,8 @@ add_escorts(Request *request, FunctionCallInfo fcinfo, LOCKMODE mode)
 		request_add(request, &names[0], tag, intent, true);
 
 	for (int i = 0, n = arg_within(fcinfo, ARG_WITHIN, names); i < n; i++)
-		request_add(request, &names[i], tag_from_key(name_key(&names[i])),
-					intent, true);
+		request_add(request, &names[i],
+					tag_from_key(name_key_cached(&names[i])), intent, true);
 }
 
 static bool
