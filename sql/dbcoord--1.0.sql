@@ -143,7 +143,8 @@ CREATE TABLE coord_lease_store (
     acquired_at timestamptz NOT NULL,
     expires_at  timestamptz NOT NULL
 );
-CREATE INDEX coord_lease_store_name ON coord_lease_store (scope, id);
+-- The id comes first, as it alone decides most comparisons.
+CREATE INDEX coord_lease_store_name ON coord_lease_store (id, scope);
 CREATE INDEX coord_lease_store_expiry ON coord_lease_store (expires_at);
 COMMENT ON TABLE coord_lease_store IS
     'leases, and expired ones not yet swept; delete a row to take a lease away';

@@ -125,7 +125,7 @@ try_acquire(LeaseCall *call, void *arg)
 {
 	Bid *bid = arg;
 	const Lease *wanted = &bid->wanted;
-	uint32 rings = lease_rings(lease_key(bid->name));
+	uint32 rings = lease_rings(bid->name);
 	List *rows = lease_all_named(call->store, wanted->scope, wanted->id);
 	Lease *live = first_live(rows);
 
@@ -223,8 +223,10 @@ lock_lease(LeaseCall *call, TokenUse *use, const char *scope, LOCKMODE mode,
 		return false;
 
 	/* A new version could have another name or role: start again. */
-	*lease = lease_live_by_token(call->store, use->token);
-	return *lease != NULL && ItemPointerEquals(&(*lease)->tid, &seen->tid);
+	if (!latest_has_version(call->store, &seen->tid) || !lease_is_live(seen))
+		return false;
+	*lease = seen;
+	return true;
 }
 
 /* The same, for a call that is to change the row. */
@@ -249,7 +251,7 @@ try_renew(LeaseCall *call, void *arg)
 		TimestampTz expires_at = GetCurrentTimestamp() + use->ttl;
 
 		if (expires_at < lease->expires_at)
-			lease_ring_at_commit(lease_key(whole_name(lease)));
+			lease_ring_at_commit(whole_name(lease));
 		lease->expires_at = expires_at;
 		lease_write(call->store, lease);
 		lease_commit_durably();
@@ -268,7 +270,7 @@ try_release(LeaseCall *call, void *arg)
 	if (lease != NULL)
 	{
 		lease_delete(call->store, lease);
-		lease_ring_at_commit(lease_key(whole_name(lease)));
+		lease_ring_at_commit(whole_name(lease));
 	}
 	return true;
 }

@@ -70,7 +70,7 @@ bool
 lease_call_lock(LeaseCall *call, const char *scope, Utf8 name, LOCKMODE mode)
 {
 	LockName lock_name = {utf8_from_cstring(scope), name};
-	LockRef lock = {tag_from_key(name_key(&lock_name)), mode};
+	LockRef lock = {tag_from_key(name_key_cached(&lock_name)), mode};
 
 	if (try_for_lock(open_step(&call->taken, &lock, &lock_name)))
 	{
@@ -88,7 +88,8 @@ lease_call_await_owner(LeaseCall *call, Utf8 name, uint32 rings,
 					   TimestampTz expires_at)
 {
 	call->obstacle_name = (LockName){utf8_from_cstring(SCOPE_LEASE), name};
-	call->obstacle = (LockRef){tag_from_key(lease_key(name)), MODE_EXCLUSIVE};
+	call->obstacle =
+		(LockRef){tag_from_key(name_key(&call->obstacle_name)), MODE_EXCLUSIVE};
 	call->awaits_owner = true;
 	call->rings = rings;
 	call->expires_at = expires_at;
@@ -159,7 +160,7 @@ wait_for_obstacle(LeaseCall *call, TimestampTz started)
 	if (!call->awaits_owner)
 		return wait_in_queue(call, deadline) ? OUTCOME_GRANTED
 											 : OUTCOME_TIMEOUT;
-	lease_listen(tag_key(&call->obstacle.tag), call->rings,
+	lease_listen(call->obstacle_name.id, call->rings,
 				 Min(call->expires_at, deadline));
 	return OUTCOME_GRANTED;
 }

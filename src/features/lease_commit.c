@@ -4,11 +4,12 @@
  *
  * A token that was handed out must survive a crash or a failover, or it could
  * be handed out again.  And those who wait for a lease must hear of its release
- * once they can see it.  They listen to one of a few bells, chosen by its key.
+ * once they can see it.  They listen to one of a few bells, chosen by its name.
  */
 #include "postgres.h"
 
 #include "access/xact.h"
+#include "common/hashfn.h"
 #include "pgstat.h"
 #include "storage/condition_variable.h"
 #include "utils/guc.h"
@@ -57,11 +58,11 @@ bells_attach(void *address)
 const SharedPart lease_bells_part = {bells_size, bells_initialize,
 									 bells_attach};
 
-/* The key that picks the bell of "scope:id", and that its waiters show. */
-int64
-lease_key(Utf8 name)
+/* The name is "scope:id". */
+static uint32
+bell_of(Utf8 name)
 {
-	return name_key(&(LockName){utf8_from_cstring(SCOPE_LEASE), name});
+	return hash_bytes((const unsigned char *) name.data, name.len) % BELLS;
 }
 
 void
@@ -71,23 +72,23 @@ lease_commit_durably(void)
 }
 
 void
-lease_ring_at_commit(int64 key)
+lease_ring_at_commit(Utf8 name)
 {
-	to_ring |= UINT64CONST(1) << (uint64) key % BELLS;
+	to_ring |= UINT64CONST(1) << bell_of(name);
 }
 
 /* Read this before looking at a lease, so that no later release is missed. */
 uint32
-lease_rings(int64 key)
+lease_rings(Utf8 name)
 {
 	if (bells == NULL)
 		return 0;
-	return pg_atomic_fetch_add_u32(&bells[(uint64) key % BELLS].rings, 0);
+	return pg_atomic_fetch_add_u32(&bells[bell_of(name)].rings, 0);
 }
 
 /* Sleep until the lease is worth another look. */
 void
-lease_listen(int64 key, uint32 rings, TimestampTz until)
+lease_listen(Utf8 name, uint32 rings, TimestampTz until)
 {
 	TimestampTz now = GetCurrentTimestamp();
 	Duration sleep = until > now ? Min(until - now, LONGEST_SLEEP) : 0;
@@ -99,9 +100,9 @@ lease_listen(int64 key, uint32 rings, TimestampTz until)
 		return;
 	}
 
-	bell = &bells[(uint64) key % BELLS];
+	bell = &bells[bell_of(name)];
 	ConditionVariablePrepareToSleep(&bell->listeners);
-	if (lease_rings(key) == rings)
+	if (lease_rings(name) == rings)
 		(void) ConditionVariableTimedSleep(&bell->listeners,
 										   (long) ceil(duration_to_ms(sleep)),
 										   PG_WAIT_EXTENSION);

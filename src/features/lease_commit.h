@@ -11,11 +11,10 @@
 
 extern const SharedPart lease_bells_part;
 
-extern int64 lease_key(Utf8 name);
 extern void lease_commit_durably(void);
-extern void lease_ring_at_commit(int64 key);
-extern uint32 lease_rings(int64 key);
-extern void lease_listen(int64 key, uint32 rings, TimestampTz until);
+extern void lease_ring_at_commit(Utf8 name);
+extern uint32 lease_rings(Utf8 name);
+extern void lease_listen(Utf8 name, uint32 rings, TimestampTz until);
 
 extern void lease_before_commit(void);
 extern void lease_after_transaction(void);

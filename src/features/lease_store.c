@@ -144,10 +144,10 @@ lease_all_named(Relation store, text *scope, text *id)
 {
 	ScanKeyData keys[2];
 
-	ScanKeyInit(&keys[0], COLUMN_SCOPE + 1, BTEqualStrategyNumber, F_TEXTEQ,
-				PointerGetDatum(scope));
-	ScanKeyInit(&keys[1], COLUMN_ID + 1, BTEqualStrategyNumber, F_TEXTEQ,
+	ScanKeyInit(&keys[0], COLUMN_ID + 1, BTEqualStrategyNumber, F_TEXTEQ,
 				PointerGetDatum(id));
+	ScanKeyInit(&keys[1], COLUMN_SCOPE + 1, BTEqualStrategyNumber, F_TEXTEQ,
+				PointerGetDatum(scope));
 	return fetch(store, "coord_lease_store_name", 2, keys);
 }
 

@@ -185,3 +185,21 @@ latest_end(LatestScan *scan)
 	systable_endscan(scan->scan);
 	UnregisterSnapshot(scan->latest);
 }
+
+/*
+ * Would a new scan still return this version of a row?  The caller's snapshot
+ * must keep it from being pruned.  SnapshotAny takes no predicate lock.
+ */
+bool
+latest_has_version(Relation table, ItemPointer tid)
+{
+	Snapshot latest = RegisterSnapshot(GetLatestSnapshot());
+	TupleTableSlot *slot = table_slot_create(table, NULL);
+	bool visible =
+		table_tuple_fetch_row_version(table, tid, SnapshotAny, slot) &&
+		table_tuple_satisfies_snapshot(table, slot, latest);
+
+	ExecDropSingleTupleTableSlot(slot);
+	UnregisterSnapshot(latest);
+	return visible;
+}

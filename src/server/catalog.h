@@ -38,5 +38,6 @@ extern void latest_begin(LatestScan *scan, Relation table, const char *index,
 extern HeapTuple latest_next(LatestScan *scan);
 extern bool latest_visible_to(LatestScan *scan, Snapshot snapshot);
 extern void latest_end(LatestScan *scan);
+extern bool latest_has_version(Relation table, ItemPointer tid);
 
 #endif /* DBCOORD_CATALOG_H */
