@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from measure import Result, connect, interleave, loop, pgbench, seconds
+from measure import Result, connect, interleave, loop, one_core, pgbench, seconds
 
 OURS = "coord_lock('account', {})"
 STOCK = "pg_advisory_xact_lock(hashtextextended('account:' || {}, 0))"
@@ -50,19 +50,22 @@ def in_server(server):
                  at_most=1.15)
 
 
-def throughput(server, name, scripts, clients=1, rounds=9, **target):
+def throughput(server, name, scripts, clients=1, rounds=15, **target):
     return Result(name, "/s", *interleave(name[:50], rounds, *(
         partial(pgbench, server, VARIABLES + script, clients, args=DEFINE)
         for script in scripts)), **target)
 
 
 def over_the_wire(server):
-    for clients in (1, 4):
-        yield throughput(
-            server, f"One lock over the wire, {clients} client{'s' * (clients > 1)}, beside stock",
-            [f"SELECT {call.format(':id')}" for call in (OURS, STOCK)], clients, at_least=0.95)
-    yield throughput(server, "Three levels, beside three stock calls in one statement",
-                     [f"SELECT {OUR_TREE}", f"SELECT {', '.join(STOCK_TREE)}"], at_least=0.95)
+    single = [f"SELECT {call.format(':id')}" for call in (OURS, STOCK)]
+    with one_core(server):
+        yield throughput(server, "One lock over the wire, 1 client, beside stock", single,
+                         at_least=0.95)
+    yield throughput(server, "One lock over the wire, 4 clients, beside stock", single, 4,
+                     at_least=0.95)
+    with one_core(server):
+        yield throughput(server, "Three levels, beside three stock calls in one statement",
+                         [f"SELECT {OUR_TREE}", f"SELECT {', '.join(STOCK_TREE)}"], at_least=0.95)
 
 
 def wrappers(server):
@@ -78,17 +81,20 @@ def wrappers(server):
                      at_least=2.5)
 
     recipe = "SET LOCAL lock_timeout = '10s';\n" + "".join(f"SELECT {c};\n" for c in STOCK_TREE)
-    yield throughput(server, "Three-level transaction, beside the client recipe",
-                     [f"BEGIN;\n{body}COMMIT;" for body in (f"SELECT {OUR_TREE};\n", recipe)],
-                     rounds=5, at_least=1.5)
+    with one_core(server):
+        yield throughput(server, "Three-level transaction, beside the client recipe",
+                         [f"BEGIN;\n{body}COMMIT;" for body in (f"SELECT {OUR_TREE};\n", recipe)],
+                         rounds=5, at_least=1.5)
 
 
 def burst(server):
     own_sandbox = OUR_TREE.replace(":id", ":client_id")
     scripts = [f"BEGIN;\nSELECT {call};\n\\sleep 10 ms\nCOMMIT;"
-               for call in (own_sandbox, "pg_advisory_xact_lock(1)")]
+               for call in (own_sandbox, "pg_advisory_xact_lock(1)", 1)]
     for clients, target in ((32, 28), (64, 50)):
         name = f"{clients} clients holding 10 ms, own sandboxes beside one key"
-        yield Result(name, "/s", *interleave(name, 3, *(
+        ours, one_key, no_lock = interleave(name, 3, *(
             partial(pgbench, server, VARIABLES + script, clients, 2, DEFINE)
-            for script in scripts)), at_least=target)
+            for script in scripts))
+        yield Result(name, "/s", ours, one_key, at_least=target)
+        yield Result(f"The same {clients} clients, beside no lock at all", "/s", ours, no_lock)

@@ -1,5 +1,7 @@
 """What all benchmarks share: interleaved rounds, pgbench and results."""
 
+import contextlib
+import os
 import re
 import statistics
 import sys
@@ -51,6 +53,19 @@ def interleave(name, rounds, *contenders):
         for contender, own in reversed(turns) if number % 2 else turns:
             own.append(contender())
     return figures
+
+
+@contextlib.contextmanager
+def one_core(server):
+    """New clients and backends share a core, so that no time goes on waking another."""
+    cores = os.sched_getaffinity(0)
+    for pid in (0, server.process.pid):
+        os.sched_setaffinity(pid, {min(cores)})
+    try:
+        yield
+    finally:
+        for pid in (0, server.process.pid):
+            os.sched_setaffinity(pid, cores)
 
 
 def connect(server, **options):

@@ -38,6 +38,6 @@ def overshoot(server):
     with connect(server) as holder, connect(server) as waiter:
         holder.execute(f"SELECT {OURS[0]}")
         calls = [waiter.execute(f"SELECT {NOW}, coord_try_lock('handoff', 1, 50), {NOW}").fetchone()
-                 for _ in range(300)]
+                 for _ in range(500)]
     late = [(ended - started) / 1000 - 50 for started, _, ended in calls]
     yield Result("Overshoot of a 50 ms deadline, p99", "ms", [percentile(late, 99)], at_most=2)
