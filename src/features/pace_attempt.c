@@ -113,8 +113,9 @@ attempt_watched(StatementRunner run, const void *arg, Attempt *attempt)
 	PG_TRY();
 	{
 		run(arg);
-		alarm_stop(&alarm);
-		done = true;
+
+		/* A function that caught the ring has left some of its work undone. */
+		done = !alarm_stop(&alarm);
 	}
 	PG_CATCH();
 	{

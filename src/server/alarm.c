@@ -9,7 +9,8 @@
  * claims the error only if there was none.
  *
  * Every alarm_start is paired with alarm_stop or, in PG_CATCH, alarm_catch.
- * Alarms nest: the outer one is suspended while the inner one runs.
+ * Alarms nest, and share one timer, which is off while their list changes.  To
+ * an inner alarm, the ring of an outer one is a cancel like any other.
  */
 #include "postgres.h"
 
@@ -20,6 +21,9 @@
 #include "utils/timeout.h"
 
 #include "server/alarm.h"
+
+/* The user's code can catch a ring and wait again, so checks go on after it. */
+#define CHECK_AFTER_RING (10 * MSEC)
 
 static TimeoutId timer = MAX_TIMEOUTS;
 static Alarm *volatile current;
@@ -35,29 +39,74 @@ handle_sigint(int signo)
 }
 
 static void
-handle_timer(void)
+count_cancels(void)
 {
-	Alarm *alarm = current;
+	struct sigaction action = {.sa_handler = handle_sigint,
+							   .sa_flags = SA_RESTART};
 
-	/* A FATAL error leaves us running while the backend is taken apart. */
-	if (proc_exit_inprogress)
-		return;
+	/* In one call, our handler could run before the old action is stored. */
+	sigemptyset(&action.sa_mask);
+	sigaction(SIGINT, NULL, &server_action);
+	sigaction(SIGINT, &action, NULL);
+}
 
-	if (alarm->check != NULL)
-	{
-		TimestampTz again = alarm->check(alarm->arg, GetCurrentTimestamp());
+static void
+set_timer(void)
+{
+	TimestampTz due = NO_DEADLINE;
 
-		if (again != ALARM_RING)
-		{
-			enable_timeout_at(timer, again);
-			return;
-		}
-	}
+	for (const Alarm *alarm = current; alarm != NULL; alarm = alarm->outer)
+		due = Min(due, alarm->due);
+
+	pg_compiler_barrier();
+	if (due != NO_DEADLINE)
+		enable_timeout_at(timer, due);
+}
+
+static void
+note_if_raised(Alarm *alarm)
+{
+	if (alarm->rang && !QueryCancelPending)
+		alarm->raised = true;
+}
+
+static void
+ring(Alarm *alarm)
+{
+	for (Alarm *inner = current; inner != alarm; inner = inner->outer)
+		inner->cancels_before--;
 
 	alarm->rang = true;
 	QueryCancelPending = true;
 	InterruptPending = true;
 	SetLatch(MyLatch);
+}
+
+static void
+handle_timer(void)
+{
+	TimestampTz now = GetCurrentTimestamp();
+
+	/* A FATAL error leaves us running while the backend is taken apart. */
+	if (proc_exit_inprogress)
+		return;
+
+	for (Alarm *alarm = current; alarm != NULL; alarm = alarm->outer)
+	{
+		if (alarm->due > now)
+			continue;
+
+		note_if_raised(alarm);
+		alarm->due =
+			alarm->check != NULL ? alarm->check(alarm->arg, now) : ALARM_RING;
+		if (alarm->due == ALARM_RING)
+		{
+			ring(alarm);
+			alarm->due =
+				alarm->check != NULL ? now + CHECK_AFTER_RING : NO_DEADLINE;
+		}
+	}
+	set_timer();
 }
 
 void
@@ -70,34 +119,30 @@ alarm_start(Alarm *alarm, TimestampTz due, AlarmCheck check, void *arg)
 	if (current != NULL)
 		disable_timeout(timer, false);
 	else
-	{
-		struct sigaction action = {.sa_handler = handle_sigint,
-								   .sa_flags = SA_RESTART};
-
-		sigemptyset(&action.sa_mask);
-		sigaction(SIGINT, &action, &server_action);
-	}
+		count_cancels();
 
 	alarm->check = check;
 	alarm->arg = arg;
 	alarm->outer = current;
-	alarm->rang = false;
+	alarm->due = due;
+	alarm->rang = alarm->raised = false;
 	alarm->cancels_before = cancels;
 
 	/* A cancel that arrived before we began to count is as real as any. */
 	if (QueryCancelPending)
 		alarm->cancels_before--;
 
-	pg_compiler_barrier();
 	current = alarm;
-	enable_timeout_at(timer, due);
+	set_timer();
 }
 
-void
+/* Returns whether a ring has raised an error, which someone must have caught. */
+bool
 alarm_stop(Alarm *alarm)
 {
 	Assert(current == alarm);
 	disable_timeout(timer, false);
+	note_if_raised(alarm);
 
 	/* Withdraw a ring that came too late.  In this order no SIGINT is lost. */
 	if (alarm->rang && QueryCancelPending)
@@ -110,8 +155,8 @@ alarm_stop(Alarm *alarm)
 	current = alarm->outer;
 	if (current == NULL)
 		sigaction(SIGINT, &server_action, NULL);
-	else if (!current->rang)
-		enable_timeout_at(timer, GetCurrentTimestamp());
+	set_timer();
+	return alarm->raised;
 }
 
 /* Stop the alarm.  Is the error being handled its ring, and nothing else? */

@@ -22,13 +22,17 @@ typedef struct Alarm
 	AlarmCheck check; /* NULL to ring when due */
 	void *arg;
 	struct Alarm *outer;
-	sig_atomic_t cancels_before;
+
+	/* Changed by the timer's handler: */
+	volatile TimestampTz due;
+	volatile sig_atomic_t cancels_before;
 	volatile sig_atomic_t rang;
+	volatile sig_atomic_t raised; /* a ring has become an error */
 } Alarm;
 
 extern void alarm_start(Alarm *alarm, TimestampTz due, AlarmCheck check,
 						void *arg);
-extern void alarm_stop(Alarm *alarm);
+extern bool alarm_stop(Alarm *alarm);
 extern bool alarm_catch(Alarm *alarm);
 
 #endif /* DBCOORD_ALARM_H */
