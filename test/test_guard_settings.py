@@ -6,6 +6,7 @@ GUARD_SETTINGS_STEPS sets the length of the random walk.
 import contextlib
 import os
 import random
+import time
 
 import psycopg
 import pytest
@@ -246,6 +247,31 @@ def test_transaction_timeout_runs_again_without_the_guard(db, statements):
         for statement in ["SET transaction_timeout = '300ms'", "BEGIN", *statements]:
             session.run(statement)
     db.wait_gone(session)
+
+
+@pytest.mark.parametrize("guard, then", [(GUARD, f"BEGIN; {RELEASE}"), (BOUND_GUARD, "")],
+                         ids=["session", "bound"])
+def test_no_transaction_timer_outlives_its_transaction(db, guard, then):
+    if db.server.installation.major < 17:
+        pytest.skip("transaction_timeout is new in PostgreSQL 17")
+    session = db.connect(options="-c transaction_timeout=1h")
+    session.run(f"""BEGIN; {guard}; SAVEPOINT s; SET LOCAL transaction_timeout = '500ms';
+                    ROLLBACK TO s; COMMIT; {then}""")
+    time.sleep(0.7)  # Past that timer.
+    assert session.one("SHOW transaction_timeout") == "1h"
+
+
+def test_guard_that_ends_in_a_parallel_query(db):
+    if db.server.installation.major < 17:
+        pytest.skip("a parallel query can have subtransactions from PostgreSQL 17 on")
+    db.admin.run("""CREATE FUNCTION unlock() RETURNS int LANGUAGE plpgsql PARALLEL RESTRICTED AS $$
+        BEGIN PERFORM pg_advisory_unlock_all(); RAISE 'undone';
+        EXCEPTION WHEN raise_exception THEN RETURN 1; END$$""")
+    db.admin.run("LOAD 'dbcoord'; SET debug_parallel_query = on")
+    before = db.admin.all(ALL_SETTINGS)
+    db.admin.run(GUARD)
+    db.admin.run("SELECT unlock()")
+    assert db.admin.all(ALL_SETTINGS) == before and db.admin.notices == []
 
 
 def test_failed_migration_reports_its_own_error_and_leaves_a_clean_connection(db):

@@ -131,6 +131,19 @@ is_held(const Guard *guard)
 	return hold != NULL && hold->claims >= guard->ordinal;
 }
 
+/*
+ * The server stops its timer only if the setting is above 0.  Under ours, one
+ * that a rolled-back SET had started would outlive the transaction.
+ */
+static void
+stop_timer_of_ended_transaction(void)
+{
+#if HAVE_TRANSACTION_TIMEOUT
+	if (!IsTransactionState() && !IsSubTransaction())
+		disable_timeout(TRANSACTION_TIMEOUT, false);
+#endif
+}
+
 static void
 withdraw(void)
 {
@@ -144,15 +157,19 @@ withdraw(void)
 #endif
 }
 
-/* Catch up with the ledger.  Raises no error, as it runs during commit. */
+/*
+ * Catch up with the ledger.  Raises no error, as it runs during commit.  No
+ * setting can change in parallel mode, so that waits for the statement's end.
+ */
 void
 guard_settings_follow(void)
 {
 	bool newest_ended;
 
-	if (likely(newest == NULL))
+	if (likely(newest == NULL) || IsInParallelMode())
 		return;
 
+	stop_timer_of_ended_transaction();
 	newest_ended = !is_held(newest);
 	for (Guard **link = &newest; *link != NULL;)
 	{
