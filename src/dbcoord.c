@@ -101,10 +101,7 @@ on_process_utility(PlannedStmt *statement, const char *query,
 	if (discard)
 		holds_doubt();
 
-	if (config_pace_ddl)
-		pace_statement(&call);
-	else
-		utility_run(&call);
+	pace_statement(&call);
 
 	if (reset)
 		guard_settings_after_reset_all();

@@ -134,6 +134,21 @@ def test_work_does_not_count_against_lock_timeout(db):
     assert db.admin.one("SELECT x FROM a") == 7
 
 
+def test_renaming_a_database_waits_for_its_users_as_ever(db):
+    """The server counts its sleeps there, and every signal would end one."""
+    db.admin.run(f"CREATE DATABASE {db.name}_old")
+    user = psycopg.connect(db.server.dsn(f"{db.name}_old"))
+    session = paced(db)
+    future = session.start(f"ALTER DATABASE {db.name}_old RENAME TO {db.name}_new")
+    wait_until(lambda: future.done() or db.admin.all(
+        "SELECT FROM pg_locks WHERE pid = %s AND classid = 'pg_database'::regclass"
+        " AND mode = 'AccessExclusiveLock'", session.pid))
+    has_waited(db, session, "500ms")
+    user.close()
+    future.result(PATIENCE)
+    db.admin.run(f"DROP DATABASE {db.name}_new")
+
+
 def test_patience_grows_under_overlapping_transactions(db):
     """The table is never free, and no transaction ends within the first attempt."""
     stop = threading.Event()

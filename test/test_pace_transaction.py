@@ -94,9 +94,12 @@ def test_other_ddl_is_bounded_only_while_blocking(db, statement):
 
 @pytest.mark.parametrize("statement", [
     "UPDATE b SET id = 5", "SELECT FROM b FOR UPDATE", "INSERT INTO c VALUES (2)",
-    "DO $$BEGIN DELETE FROM b; END$$", "COPY c FROM PROGRAM 'echo 2'"])
-def test_row_waits_are_bounded_only_while_blocking(db, statement):
-    blocker = open_transaction(db, "UPDATE b SET id = id; INSERT INTO c VALUES (2)")
+    "DO $$BEGIN DELETE FROM b; END$$", "COPY c FROM PROGRAM 'echo 2'",
+    "SELECT coord_lock('job', 1, -1)", "SELECT coord_lock('job', 1, 1e6)",
+    "SELECT coord_try_lock('job', 1, 1e6)"])
+def test_queries_are_bounded_only_while_blocking(db, statement):
+    blocker = open_transaction(
+        db, "UPDATE b SET id = id; INSERT INTO c VALUES (2); SELECT coord_lock('job', 1)")
     session = paced(db, max_stall="20ms")
     with raises(*DDL_TIMEOUT) as caught:
         session.start(f"ALTER TABLE a ADD x int; {statement}").result(PATIENCE)
@@ -105,6 +108,44 @@ def test_row_waits_are_bounded_only_while_blocking(db, statement):
     has_waited(db, session, "100ms")
     blocker.run("ROLLBACK")
     future.result(PATIENCE)
+
+
+@pytest.mark.parametrize("steps", [
+    ["LOCK a"],
+    ["LOAD 'dbcoord'", "SET dbcoord.pace_ddl = on", "SELECT", "RESET dbcoord.pace_ddl", "LOCK a"]])
+def test_table_that_was_locked_before_pacing_began(db, steps):
+    open_transaction(db, "DELETE FROM b")
+    session = db.connect()
+    for step in ["BEGIN", *steps, "SELECT coord_migrate_guard(lock_timeout_ms => 0)"]:
+        session.run(step)
+    with raises(*DDL_TIMEOUT):
+        session.start("DELETE FROM b").result(PATIENCE)
+
+
+SWALLOWER = """
+    CREATE FUNCTION swallow() RETURNS {} LANGUAGE plpgsql AS $$BEGIN
+        FOR i IN 1..2 LOOP
+            BEGIN DELETE FROM b; EXCEPTION WHEN query_canceled THEN END;
+        END LOOP;
+        RETURN NULL;
+    END$$"""
+
+
+def test_query_that_catches_the_interruption_still_fails(db):
+    db.admin.run(SWALLOWER.format("int"))
+    open_transaction(db, "DELETE FROM b")
+    with raises(*DDL_TIMEOUT):
+        paced(db, max_stall="20ms").start("LOCK a; SELECT swallow()").result(PATIENCE)
+
+
+def test_trigger_that_catches_the_interruption_runs_again(db):
+    db.admin.run(SWALLOWER.format("trigger"))
+    db.admin.run("CREATE TRIGGER t AFTER TRUNCATE ON a EXECUTE FUNCTION swallow()")
+    blocker = open_transaction(db, "UPDATE b SET id = id")
+    future = start_blocked(db, paced(db), "TRUNCATE a")
+    blocker.run("COMMIT")
+    future.result(PATIENCE)
+    assert db.admin.all("TABLE a UNION TABLE b") == []
 
 
 def test_queries_of_a_blocking_transaction_keep_their_settings_and_timeouts(db):

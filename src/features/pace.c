@@ -63,10 +63,10 @@ typedef struct Pacer
 } Pacer;
 
 /*
- * The transaction that may be blocking a table.  Only a utility statement can
- * start that, so most queries need not look.
+ * The transaction that was seen to block no table.  Only a utility statement
+ * can change that, so most queries need not look.
  */
-static LocalTransactionId suspect;
+static LocalTransactionId harmless;
 
 /* The timer and the rollback need a little of dbcoord.ddl_max_stall too. */
 static Duration
@@ -391,13 +391,13 @@ run_paced(Pacer *pacer, bool blocking)
 		stats_count_acquired(scope, 1);
 }
 
-/* Run a utility statement while dbcoord.pace_ddl is on. */
+/* Run any utility statement: pacing can begin later in its transaction. */
 void
 pace_statement(const UtilityCall *call)
 {
 	Treatment treatment = TREAT_PLAIN;
 
-	if (!attempt_is_running() && !IsInParallelMode() &&
+	if (config_pace_ddl && !attempt_is_running() && !IsInParallelMode() &&
 		call->context != PROCESS_UTILITY_SUBCOMMAND)
 		treatment = pace_treatment(call);
 
@@ -419,14 +419,14 @@ pace_statement(const UtilityCall *call)
 			pace_concurrent(call);
 			break;
 	}
-	suspect = proc_lxid(MyProc);
+	harmless = InvalidLocalTransactionId;
 }
 
 /* Run a query while dbcoord.pace_ddl is on. */
 void
 pace_query(ExecutorRun_hook_type next, EXECUTOR_RUN_PARAMS)
 {
-	if (suspect == proc_lxid(MyProc) && !attempt_is_running() &&
+	if (harmless != proc_lxid(MyProc) && !attempt_is_running() &&
 		!IsInParallelMode())
 	{
 		if (pace_transaction_blocks_others())
@@ -435,7 +435,7 @@ pace_query(ExecutorRun_hook_type next, EXECUTOR_RUN_PARAMS)
 					  true);
 			return;
 		}
-		suspect = InvalidLocalTransactionId;
+		harmless = proc_lxid(MyProc);
 	}
 	next(EXECUTOR_RUN_ARGS);
 }

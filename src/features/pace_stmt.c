@@ -104,7 +104,6 @@ pace_treatment(const UtilityCall *call)
 		case T_DropOwnedStmt:
 		case T_ReassignOwnedStmt:
 		case T_RefreshMatViewStmt:
-		case T_RenameStmt:
 		case T_RuleStmt:
 		case T_TruncateStmt:
 		case T_ViewStmt:
@@ -112,6 +111,11 @@ pace_treatment(const UtilityCall *call)
 		case T_AlterTableStmt:
 			return detaches_concurrently((const AlterTableStmt *) node)
 					   ? TREAT_PLAIN
+					   : TREAT_PACED;
+		case T_RenameStmt:
+			/* The alarm would cut short the sleeps for a database's users. */
+			return ((const RenameStmt *) node)->renameType == OBJECT_DATABASE
+					   ? TREAT_BOUNDED
 					   : TREAT_PACED;
 		case T_ClusterStmt:
 			return paced_if_one_table(((const ClusterStmt *) node)->relation);
