@@ -114,3 +114,10 @@ def test_a_long_hold_is_logged_when_it_ends(db):
     assert [(*event[:4], event.duration >= 30) for event in events(db)] == [
         ("long hold", "s", "a\nb", holder.pid, True), ("long hold", "s", "x", holder.pid, True)]
     assert re.findall(r'LOG:  lock "(.*)" was held for', log_of(db, holder)) == [r"s:a\x0ab", "s:x"]
+
+
+def test_logging_a_name_that_the_client_cannot_read_does_not_fail_the_commit(db):
+    db.admin.run("INSERT INTO coord_policy (scope, log_hold_ms) VALUES ('s', 0)")
+    holder = db.connect(client_encoding="LATIN1", options="-c client_min_messages=log")
+    holder.run("SELECT coord_lock('s', chr(8364)), pg_current_xact_id(), pg_sleep(0.001)")
+    assert 'lock "s:€" was held' in log_of(db, holder)

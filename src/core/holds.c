@@ -193,13 +193,17 @@ start_clock(Hold *hold, const LockName *name, const Policy *policy,
 						policy->max_hold);
 }
 
+/*
+ * This can run after the commit record, where an error is a PANIC.  So it does
+ * not go to the client, whose encoding may have no way to write the name.
+ */
 static pg_noinline void
 log_long_hold(const Posting *posting, Duration held)
 {
 	/* ereport would serve a pending cancel, with the ledger half changed. */
 	HOLD_INTERRUPTS();
 	events_record(EVENT_LONG_HOLD, &posting->label, posting->role, held, NIL);
-	ereport(LOG,
+	ereport(LOG_SERVER_ONLY,
 			errmsg("lock %s was held for %s", label_quoted(&posting->label),
 				   duration_text(held)),
 			errhidestmt(true), errhidecontext(true));
