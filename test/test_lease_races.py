@@ -398,3 +398,29 @@ def test_a_long_wait_takes_no_more_memory(db):
     for n in range(200):
         renew(db.admin, token, HOUR - 1000 * n)  # A shorter lease wakes its waiters.
     assert bytes_used() - before < 50_000
+
+
+def fail_in_cursor(session, call):
+    """The first row makes the call. The second fails, in a savepoint from after it."""
+    session.run(f"""BEGIN; DECLARE c CURSOR FOR SELECT 1 / n, {call}
+                    FROM generate_series(1, 0, -1) n; FETCH c; SAVEPOINT s""")
+    with raises("22012"):
+        session.run("FETCH c")
+    session.run("ROLLBACK TO s")
+
+
+def test_a_cursor_that_fails_later_keeps_its_acquire(db):
+    session = db.connect()
+    fail_in_cursor(session, f"coord_lease_acquire('job', 1, 'a', {HOUR})")
+    assert acquire(db.admin, "b") is None
+    session.run("COMMIT")
+    assert live(db.admin) == [("a", 1)]
+
+
+def test_a_cursor_that_fails_later_keeps_its_fence(db):
+    session, token = db.connect(), acquire(db.admin, "a")
+    fail_in_cursor(session, f"coord_lease_check({token})")
+    expire(db.admin, token)
+    assert acquire(db.admin, "b") is None
+    session.run("COMMIT")
+    assert acquire(db.admin, "b") > token

@@ -198,3 +198,15 @@ def test_racing_transactions_do_each_step_once(db):
     for worker in [background(work, db.connect(), n % 2) for n in range(8)]:
         worker.result(PATIENCE)
     assert db.admin.one("SELECT array_agg(step ORDER BY step) FROM done") == list(range(20))
+
+
+def test_a_cursor_that_fails_later_keeps_its_claim(db):
+    doer = db.connect()
+    doer.run("""BEGIN; DECLARE c CURSOR FOR SELECT 1 / n, coord_once('seed')
+                FROM generate_series(1, 0, -1) n; FETCH c; SAVEPOINT s""")
+    with raises("22012"):
+        doer.run("FETCH c")
+    doer.run("ROLLBACK TO s")
+    _, claim = start_claim(db)
+    doer.run("COMMIT")
+    assert claim.result(PATIENCE) is False

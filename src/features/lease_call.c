@@ -19,6 +19,7 @@
 #include "access/xact.h"
 #include "miscadmin.h"
 #include "utils/memutils.h"
+#include "utils/resowner.h"
 
 #include "features/lease_call.h"
 #include "features/lease_commit.h"
@@ -188,9 +189,13 @@ lease_call_run(LeaseCall *call, LeaseAttempt attempt, void *arg)
 	MemoryContext caller = CurrentMemoryContext;
 	MemoryContext scratch = AllocSetContextCreate(caller, "dbcoord lease call",
 												  ALLOCSET_DEFAULT_SIZES);
+	ResourceOwner owner = CurrentResourceOwner;
 	Outcome outcome;
 
 	shmem_attach_if_possible();
+
+	/* The locks must last as long as the row, and a cursor's end if it fails. */
+	CurrentResourceOwner = CurTransactionResourceOwner;
 	PG_TRY();
 	{
 		MemoryContextSwitchTo(scratch);
@@ -207,6 +212,7 @@ lease_call_run(LeaseCall *call, LeaseAttempt attempt, void *arg)
 	}
 	PG_END_TRY();
 
+	CurrentResourceOwner = owner;
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(scratch);
 	if (call->contended)

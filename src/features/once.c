@@ -17,6 +17,7 @@
 #include "utils/acl.h"
 #include "utils/builtins.h"
 #include "utils/fmgroids.h"
+#include "utils/resowner.h"
 #include "utils/snapmgr.h"
 
 #include "base/args.h"
@@ -130,7 +131,14 @@ dbcoord_once(PG_FUNCTION_ARGS)
 
 	state = look_up(relid, step);
 	if (state == STEP_OPEN)
+	{
+		ResourceOwner owner = CurrentResourceOwner;
+
+		/* A cursor that failed later would take the lock and leave the row. */
+		CurrentResourceOwner = CurTransactionResourceOwner;
 		state = claim(relid, step, name, timeout);
+		CurrentResourceOwner = owner;
+	}
 
 	if (state == STEP_DONE_UNSEEN && IsolationUsesXactSnapshot())
 		ereport(
