@@ -21,10 +21,14 @@ FORWARDED = [signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM,
 
 # Prints its pid, then the number of each signal it gets, until its input ends.
 REPORTER = (sys.executable, "-c", f"""
-import os, signal, sys
-for signo in {[int(signo) for signo in FORWARDED]}:
-    signal.signal(signo, lambda signo, _: os.write(1, b"%d\\n" % signo))
-print(os.getpid(), flush=True)
+import os, signal, sys, threading
+signals = {[int(signo) for signo in FORWARDED]}
+def report():  # A handler would not run if its signal came just before the read.
+    while True:
+        os.write(1, b"%d\\n" % signal.sigwait(signals))
+signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+threading.Thread(target=report, daemon=True).start()
+os.write(1, b"%d\\n" % os.getpid())
 sys.stdin.read()
 """)
 # Prints its pid, and runs until its input ends or a signal comes.
@@ -316,15 +320,22 @@ def test_signals_are_forwarded_and_the_lock_stays(db, start):
     assert run.finish() == 0
 
 
-def test_ctrl_c_reaches_the_command_once(start):
+@contextlib.contextmanager
+def at_terminal(start, *command):
+    """Yields the keyboard and the run, once its command has printed a number."""
+    def take_terminal():
+        reset_signals()
+        os.close(os.open(os.ttyname(0), os.O_RDWR))
+
     keyboard, terminal = os.openpty()
     with open(keyboard, "wb", buffering=0) as keys, open(terminal) as stdin:
-        def take_terminal():
-            reset_signals()
-            os.close(os.open(os.ttyname(0), os.O_RDWR))
-
-        run = start(*LOCK, *REPORTER, stdin=stdin, preexec_fn=take_terminal)
+        run = start(*LOCK, *command, stdin=stdin, preexec_fn=take_terminal)
         run.number()
+        yield keys, run
+
+
+def test_ctrl_c_reaches_the_command_once(start):
+    with at_terminal(start, *REPORTER) as (keys, run):
         # Stopped, it could send a second SIGINT only after the first was counted.
         run.send_signal(signal.SIGSTOP)
         wait_until(lambda: stat(run.pid)[0] == "T")
@@ -335,6 +346,12 @@ def test_ctrl_c_reaches_the_command_once(start):
         assert run.number() == signal.SIGUSR1
         keys.write(b"\x04")
         assert (run.status(), run.stdout.read()) == (0, "")
+
+
+def test_ctrl_c_reaches_a_command_in_a_group_of_its_own(start):
+    with at_terminal(start, "setsid", *WORKER) as (keys, run):
+        keys.write(b"\x03")
+        assert run.status() == 128 + signal.SIGINT
 
 
 def test_nohup_reaches_the_command(start):
@@ -368,6 +385,39 @@ def test_a_lost_connection_ends_the_command_and_its_descendants(db, start, kind)
     assert run.status() == 69
     assert not alive(program)
     assert re.search("administrator command.*lost the connection", run.stderr.read(), re.S)
+
+
+def test_a_full_stderr_does_not_keep_the_command_alive(db, start):
+    run = start(*LOCK, "sh", "-c", "echo $$; exec cat /dev/zero >&2")
+    program = run.number()
+    wait_until(lambda: stat(program)[0] == "S")
+    cut_connection(db)
+    wait_until(lambda: not alive(program))
+    assert "lost the connection" in run.stderr.read()
+    assert run.status() == 69
+
+
+def skip_unless_permitted(*command):
+    if subprocess.call([*command, "true"], stderr=subprocess.DEVNULL) != 0:
+        pytest.skip(f"{command[0]} needs root")
+
+
+def test_a_command_of_another_user_is_reported_and_awaited(db, start):
+    other_user = ("setpriv", "--reuid=65534")
+    skip_unless_permitted(*other_user)
+    run = start(*LOCK, *other_user, *WORKER, wrapper=["setpriv", "--bounding-set=-kill"])
+    program = run.number()
+    cut_connection(db)
+    run.await_message(f"not permitted to end process {program}")
+    assert run.finish() == 69
+
+
+def test_without_proc_the_command_is_not_run(db, start):
+    hide_proc = ("unshare", "--mount", "sh", "-c", 'mount -t tmpfs none /proc && exec "$@"', "sh")
+    skip_unless_permitted(*hide_proc)
+    run = start(*LOCK, "echo", "ran", wrapper=hide_proc)
+    assert (run.status(), run.stdout.read()) == (71, "")
+    assert "/proc" in run.stderr.read() and held(db) == []
 
 
 def test_a_command_that_then_exits_0_has_still_failed(db, start):

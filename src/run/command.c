@@ -44,6 +44,9 @@
 #define EXIT_NOT_FOUND 127
 #define EXIT_SIGNAL_BASE 128
 
+/* Added to a signal's number in the pipe. */
+#define FROM_KEYBOARD 0x80
+
 static const int forwarded_signals[] = {SIGHUP,	 SIGINT,  SIGQUIT,
 										SIGTERM, SIGUSR1, SIGUSR2};
 
@@ -107,9 +110,11 @@ parent_of(pid_t pid)
 	return name_end ? atoi(name_end + strlen(") S ")) : 0;
 }
 
-static void
+/* Returns one that we are not allowed to signal, or 0. */
+static pid_t
 signal_descendants(int signo)
 {
+	pid_t beyond_reach = 0;
 	DIR *proc = opendir("/proc");
 	pid_t self = getpid();
 	struct dirent *entry;
@@ -123,10 +128,12 @@ signal_descendants(int signo)
 
 		while (ancestor > 0 && ancestor != self)
 			ancestor = parent_of(ancestor);
-		if (ancestor == self && pid != self)
-			kill(pid, signo);
+		if (ancestor == self && pid != self && kill(pid, signo) < 0 &&
+			errno == EPERM)
+			beyond_reach = pid;
 	}
 	closedir(proc);
+	return beyond_reach;
 }
 
 /* Orphans become our children, so no children means no descendants. */
@@ -144,13 +151,17 @@ static void
 end_descendants(void)
 {
 	int64_t deadline = now_ms() + GRACE_MS;
+	bool warned = false;
 
 	if (have_descendants())
 		signal_descendants(SIGTERM);
 	while (have_descendants())
 	{
-		if (now_ms() >= deadline)
-			signal_descendants(SIGKILL);
+		pid_t survivor = now_ms() >= deadline ? signal_descendants(SIGKILL) : 0;
+
+		if (survivor != 0 && !warned)
+			warnx("not permitted to end process %d; waiting for it", survivor);
+		warned |= survivor != 0;
 		poll(NULL, 0, RECHECK_MS);
 	}
 }
@@ -215,6 +226,9 @@ keep_command(char **command, int signals, int orders)
 	pid_t child;
 	int status;
 
+	if (parent_of(keeper) != getppid())
+		errx(EX_OSERR, "without /proc, the command could not be ended");
+
 	must(prctl(PR_SET_CHILD_SUBREAPER, 1), "prctl");
 	child = must(fork(), "fork");
 	if (child == 0)
@@ -223,16 +237,19 @@ keep_command(char **command, int signals, int orders)
 	while (!child_has_ended(child, &status))
 	{
 		struct signalfd_siginfo info;
-		unsigned char signo;
+		unsigned char order;
 
 		if (await_signal(signals, orders, &info))
 			continue;
-		if (read(orders, &signo, 1) != 1)
+		if (read(orders, &order, 1) != 1)
 		{
 			end_descendants();
 			return EX_UNAVAILABLE;
 		}
-		kill(child, signo);
+
+		/* In our group it got Ctrl-C too, and many take a second as "abort". */
+		if (!(order & FROM_KEYBOARD) || getpgid(child) != getpgrp())
+			kill(child, order & ~FROM_KEYBOARD);
 	}
 	return status;
 }
@@ -240,14 +257,12 @@ keep_command(char **command, int signals, int orders)
 static void
 forward_signal(const struct signalfd_siginfo *info, int orders)
 {
-	unsigned char signo = info->ssi_signo;
+	unsigned char order = info->ssi_signo;
 
-	/* The command got Ctrl-C too, and many take a second one as "abort". */
-	bool from_keyboard =
-		info->ssi_code == SI_KERNEL && (signo == SIGINT || signo == SIGQUIT);
-
-	if (signo != SIGCHLD && !from_keyboard)
-		must((int) write(orders, &signo, 1), "write");
+	if (info->ssi_code == SI_KERNEL && (order == SIGINT || order == SIGQUIT))
+		order |= FROM_KEYBOARD;
+	if (order != SIGCHLD)
+		must((int) write(orders, &order, 1), "write");
 }
 
 /* Returns a descriptor from which the signals that we watch can be read. */
@@ -302,6 +317,7 @@ run_command(char **command, bool *lock_lost)
 			close(orders[1]);
 			connection = -1; /* which poll() ignores */
 			*lock_lost = true;
+			session_report_notices();
 			warnx("lost the connection and the lock; ending the command");
 		}
 	}

@@ -32,6 +32,7 @@ typedef struct Options
 extern void session_acquire(const Options *options);
 extern int session_socket(void);
 extern bool session_is_alive(void);
+extern void session_report_notices(void);
 extern bool session_release(const Options *options);
 
 /* command.c */

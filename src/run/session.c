@@ -325,14 +325,21 @@ session_socket(void)
 	return PQsocket(conn);
 }
 
-/* Call this when the socket is readable. */
+/*
+ * Call this when the socket is readable.  It prints nothing: were stderr a full
+ * pipe, the command would run on without the lock while we blocked.
+ */
 bool
 session_is_alive(void)
 {
-	if (!PQconsumeInput(conn))
-		return false;
-	(void) PQisBusy(conn); /* parses the input, which delivers notices */
-	return true;
+	return PQconsumeInput(conn);
+}
+
+/* Print what the server has said meanwhile. */
+void
+session_report_notices(void)
+{
+	(void) PQisBusy(conn); /* parses the input, which delivers them */
 }
 
 /*
