@@ -231,15 +231,17 @@ CREATE FUNCTION coord_blockers(
     OUT waiters integer, OUT longest_wait double precision)
 RETURNS SETOF record LANGUAGE C PARALLEL RESTRICTED ROWS 10
 AS 'MODULE_PATHNAME', 'dbcoord_blockers_1_0';
+-- OFFSET 0 keeps the activity from being read before the blockers are.
 CREATE VIEW coord_blockers AS
     SELECT b.pid, p.gid, b.datname,
-           COALESCE(r.rolname, p.owner) AS usename,
+           COALESCE(a.usename, p.owner) AS usename,
            a.application_name, a.client_addr, a.state,
            COALESCE(a.xact_start, p.prepared) AS xact_start, a.query,
            b.waiters, b.longest_wait
     FROM coord_blockers() b
-    LEFT JOIN LATERAL pg_catalog.pg_stat_get_activity(COALESCE(b.pid, 0)) a ON true
-    LEFT JOIN pg_catalog.pg_roles r ON r.oid = a.usesysid
+    LEFT JOIN LATERAL (
+        SELECT usename, application_name, client_addr, state, xact_start, query
+        FROM pg_catalog.pg_stat_activity s WHERE s.pid = b.pid OFFSET 0) a ON true
     LEFT JOIN pg_catalog.pg_prepared_xacts p ON p.transaction = b.prepared_xid;
 COMMENT ON FUNCTION coord_blockers IS 'the roots behind the view coord_blockers';
 COMMENT ON VIEW coord_blockers IS

@@ -39,6 +39,13 @@ def test_a_stranger_sees_rows_but_no_id_or_query(db, busy_role):
         == (busy_role, None, "<insufficient privilege>", 1)
 
 
+def test_a_hot_lock_is_one_row_for_each_of_its_waiters(db, busy_role):
+    other = db.connect(db.role())
+    assert not other.one("SELECT coord_try_lock('s', 'secret', 1)")
+    assert other.all("SELECT id, waits FROM coord_hot_locks") == [("secret", 2)]
+    assert db.connect(db.role()).all("SELECT id, waits FROM coord_hot_locks") == [(None, 2)]
+
+
 def test_errors_and_notices_name_only_what_the_caller_named(db, busy_role):
     stranger = db.connect(db.role())
     db.connect(busy_role).run("SELECT coord_migrate_guard() -- secret query")

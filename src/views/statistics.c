@@ -103,6 +103,23 @@ dbcoord_histogram_1_0(PG_FUNCTION_ARGS)
 	return 0;
 }
 
+/*
+ * A role that has waited for this lock, if possible one whose ids the caller
+ * may see.  All of a lock's rows then show its id or none does, so they add up.
+ */
+static Oid
+best_known_waiter(const HotLock *all, const HotLock *hot)
+{
+	for (const HotLock *other = all; other < all + HOT_LOCK_CAPACITY; other++)
+	{
+		if (other->waits > 0 && tag_equal(&other->tag, &hot->tag) &&
+			strcmp(other->label.id, hot->label.id) == 0 &&
+			may_see_role(other->role))
+			return other->role;
+	}
+	return hot->role;
+}
+
 PG_FUNCTION_INFO_V1(dbcoord_hot_locks_1_0);
 Datum
 dbcoord_hot_locks_1_0(PG_FUNCTION_ARGS)
@@ -120,7 +137,7 @@ dbcoord_hot_locks_1_0(PG_FUNCTION_ARGS)
 		if (datname == NULL)
 			continue;
 		put_name(&rows, datname);
-		put_label(&rows, &hot->label, hot->role);
+		put_label(&rows, &hot->label, best_known_waiter(all, hot));
 		put_if(&rows, hot->tag.locktag_type == LOCKTAG_ADVISORY,
 			   Int64GetDatum(tag_key(&hot->tag)));
 		put(&rows, Int64GetDatum(hot->waits));
