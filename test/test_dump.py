@@ -70,6 +70,18 @@ def test_the_owner_and_grants_on_the_steps(db, make_db, roles, tmp_path):
     stored.verify(third.connect(owner), third.connect(app))
 
 
+def test_the_owner_goes_back_to_a_backup(db, roles, tmp_path):
+    owner, dump = db.connect(roles[0]), tmp_path / "dump"
+    owner.run("INSERT INTO coord_steps VALUES ('before')")
+    db.server.run("pg_dump", "-Fc", "-f", dump, dbname=db.name, role=roles[0])
+    owner.run("INSERT INTO coord_steps VALUES ('after')")
+
+    owner.run("TRUNCATE coord_steps, coord_policy, coord_lease_store")
+    with pytest.raises(RuntimeError, match="(?s)must be owner of extension.*on restore: 1"):
+        db.server.run("pg_restore", "--clean", "-d", db.name, dump, role=roles[0])
+    assert owner.all("SELECT step FROM coord_steps") == [("before",)]
+
+
 def test_a_dump_does_not_wait_for_open_leases_and_passes_their_tokens(db, make_db, tmp_path):
     session = db.connect()
     session.run("BEGIN")
