@@ -21,6 +21,7 @@
 #include "features/guard_settings.h"
 #include "features/lease_commit.h"
 #include "features/pace.h"
+#include "server/alarm.h"
 #include "state/budget.h"
 #include "state/hotlocks.h"
 
@@ -34,6 +35,7 @@ static const SharedPart *const shared_parts[] = {
 };
 
 static ExecutorRun_hook_type next_executor_run;
+static ExecutorFinish_hook_type next_executor_finish;
 static ProcessUtility_hook_type next_process_utility;
 static object_access_hook_type next_object_access;
 static emit_log_hook_type next_emit_log;
@@ -52,12 +54,22 @@ after_statement(void)
 static void
 on_executor_run(EXECUTOR_RUN_PARAMS)
 {
+	config_require();
 	guard_settings_refresh(); /* it may call set_config */
 	if (config_pace_ddl)
-		pace_query(next_executor_run, EXECUTOR_RUN_ARGS);
+		pace_query_run(next_executor_run, EXECUTOR_RUN_ARGS);
 	else
 		next_executor_run(EXECUTOR_RUN_ARGS);
 	after_statement();
+}
+
+static void
+on_executor_finish(QueryDesc *query)
+{
+	if (config_pace_ddl && query->plannedstmt->hasModifyingCTE)
+		pace_query_finish(next_executor_finish, query);
+	else
+		next_executor_finish(query);
 }
 
 static bool
@@ -94,6 +106,8 @@ on_process_utility(PlannedStmt *statement, const char *query,
 		utility_run(&call);
 		return;
 	}
+
+	config_require();
 
 	/* Note what a rollback has uncovered, before a SET can hide it. */
 	if (IsA(node, VariableSetStmt))
@@ -158,6 +172,7 @@ on_resource_release(ResourceReleasePhase phase, bool commit, bool top_level,
 			 CurrentResourceOwner == CurTransactionResourceOwner &&
 			 IsSubTransaction())
 	{
+		alarm_after_subabort();
 		holds_after_subabort(GetCurrentSubTransactionId());
 		guard_settings_follow();
 	}
@@ -174,13 +189,16 @@ on_exit_with_shared_memory(void)
 void
 _PG_init(void)
 {
-	config_define();
+	config_require();
 	shmem_define(shared_parts, lengthof(shared_parts),
 				 on_exit_with_shared_memory);
 
 	next_executor_run =
 		ExecutorRun_hook ? ExecutorRun_hook : standard_ExecutorRun;
 	ExecutorRun_hook = on_executor_run;
+	next_executor_finish =
+		ExecutorFinish_hook ? ExecutorFinish_hook : standard_ExecutorFinish;
+	ExecutorFinish_hook = on_executor_finish;
 	next_process_utility =
 		ProcessUtility_hook ? ProcessUtility_hook : standard_ProcessUtility;
 	ProcessUtility_hook = on_process_utility;

@@ -96,7 +96,7 @@ def test_other_ddl_is_bounded_only_while_blocking(db, statement):
     "UPDATE b SET id = 5", "SELECT FROM b FOR UPDATE", "INSERT INTO c VALUES (2)",
     "DO $$BEGIN DELETE FROM b; END$$", "COPY c FROM PROGRAM 'echo 2'",
     "SELECT coord_lock('job', 1, -1)", "SELECT coord_lock('job', 1, 1e6)",
-    "SELECT coord_try_lock('job', 1, 1e6)"])
+    "SELECT coord_try_lock('job', 1, 1e6)", "WITH unread AS (DELETE FROM b) SELECT 1"])
 def test_queries_are_bounded_only_while_blocking(db, statement):
     blocker = open_transaction(
         db, "UPDATE b SET id = id; INSERT INTO c VALUES (2); SELECT coord_lock('job', 1)")
@@ -120,6 +120,26 @@ def test_table_that_was_locked_before_pacing_began(db, steps):
         session.run(step)
     with raises(*DDL_TIMEOUT):
         session.start("DELETE FROM b").result(PATIENCE)
+
+
+@pytest.mark.parametrize("statement", ["DELETE FROM b", "PERFORM coord_lock('job', 1, 10)"])
+@pytest.mark.parametrize("caller", ["DO $$ {} $$", """
+    CREATE FUNCTION retry() RETURNS void LANGUAGE plpgsql AS $$ {} $$; SELECT retry()"""],
+                         ids=["block", "function"])
+def test_waits_that_end_in_an_error_use_up_the_allowance(db, caller, statement):
+    open_transaction(db, "DELETE FROM b; SELECT coord_lock('job', 1)")
+    loop = f"""
+        DECLARE reason text;
+        BEGIN LOOP
+            BEGIN {statement};
+            EXCEPTION WHEN lock_not_available THEN
+                GET STACKED DIAGNOSTICS reason = CONSTRAINT_NAME;
+                IF reason = 'coord_ddl_timeout' THEN RAISE; END IF;
+            END;
+        END LOOP; END"""
+    session = paced(db, "10ms", max_stall="100ms")
+    with raises(*DDL_TIMEOUT):
+        session.start(f"LOCK a; {caller.format(loop)}").result(PATIENCE)
 
 
 SWALLOWER = """

@@ -43,6 +43,19 @@ def test_waiters_are_capped_across_databases_except_for_guards(db, make_db):
         db.admin.run("SELECT coord_lock('s', 1, 1)")
 
 
+@pytest.mark.parametrize("then", ["SHOW dbcoord.max_waiters", "SELECT setting FROM pg_settings"
+                                  " WHERE name = 'dbcoord.max_waiters'"])
+def test_loading_in_a_parallel_query_keeps_the_limits(db, then):
+    db.admin.run("""
+        CREATE TABLE t AS SELECT generate_series(1, 50) AS id;
+        CREATE FUNCTION key_of(id int) RETURNS bigint LANGUAGE plpgsql PARALLEL RESTRICTED
+        AS $$BEGIN RETURN coord_key('s', id); END$$""")
+    session = db.connect(options="-c parallel_setup_cost=0 -c parallel_tuple_cost=0"
+                                 " -c min_parallel_table_scan_size=0")
+    assert "Gather" in str(session.all("EXPLAIN ANALYZE SELECT key_of(id) FROM t"))
+    assert session.one(then) == "2" and session.notices == []
+
+
 def test_greedy_connections_leave_room_for_a_newcomer(db):
     grabs = [db.connect().start("SELECT count(coord_lock(%s, i, session => true))"
                                 " FROM generate_series(1, 50000) i", f"greedy {n}")

@@ -9,6 +9,8 @@
 
 #include <limits.h>
 
+#include "access/xact.h"
+
 #include "base/compat.h"
 #include "base/config.h"
 
@@ -18,6 +20,8 @@ int config_max_locks = -1;
 bool config_step_aside = true;
 bool config_pace_ddl = false;
 int config_ddl_max_stall = 500;
+
+bool config_defined;
 
 static bool
 is_set_by_client(const char *name)
@@ -50,6 +54,11 @@ define_limit(const char *name, const char *summary, const char *detail,
 void
 config_define(void)
 {
+	/* There the server would drop the configured values, limits included. */
+	if (IsInParallelMode())
+		return;
+	config_defined = true;
+
 	DefineCustomIntVariable(
 		"dbcoord.default_timeout",
 		"Sets how long a lock is waited for if neither the call nor a policy says.",

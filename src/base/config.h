@@ -12,6 +12,16 @@ extern bool config_step_aside;
 extern bool config_pace_ddl;
 extern int config_ddl_max_stall; /* ms */
 
+extern bool config_defined;
+
 extern void config_define(void);
+
+/* Call before using the settings: loading may have been no time to define them. */
+static inline void
+config_require(void)
+{
+	if (unlikely(!config_defined))
+		config_define();
+}
 
 #endif /* DBCOORD_CONFIG_H */

@@ -11,6 +11,7 @@
 #include "access/xlog.h"
 #include "miscadmin.h"
 
+#include "base/config.h"
 #include "core/acquire.h"
 #include "server/wait.h"
 
@@ -30,6 +31,8 @@ check_can_lock(const char *what)
 		ereport(ERROR, errcode(ERRCODE_INVALID_TRANSACTION_STATE),
 				errmsg("cannot take %s during a parallel operation", what),
 				errhint("Mark the calling function PARALLEL UNSAFE."));
+
+	config_require();
 }
 
 /* Begin an empty request, with room for its steps. */

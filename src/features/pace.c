@@ -45,7 +45,8 @@
 /* A query on its way through the hooks. */
 typedef struct QueryCall
 {
-	ExecutorRun_hook_type next;
+	ExecutorRun_hook_type run; /* one of these two */
+	ExecutorFinish_hook_type finish;
 	QueryDesc *query;
 	ScanDirection direction;
 	uint64 count;
@@ -133,7 +134,10 @@ run_query(const void *arg)
 	uint64 count = call->count;
 	bool once pg_attribute_unused() = call->once;
 
-	call->next(EXECUTOR_RUN_ARGS);
+	if (call->run != NULL)
+		call->run(EXECUTOR_RUN_ARGS);
+	else
+		call->finish(query);
 }
 
 static bool
@@ -144,11 +148,19 @@ run_without_retry(Pacer *pacer, Duration patience, Duration *waited)
 
 	attempt.patience = attempt.ceiling = Min(patience, time_left(pacer));
 	episode_attempt(&pacer->episode);
-	done = pacer->query != NULL
-			   ? attempt_watched(run_query, pacer->query, &attempt)
-			   : attempt_once(pacer->call, &attempt);
+	PG_TRY();
+	{
+		done = pacer->query != NULL
+				   ? attempt_watched(run_query, pacer->query, &attempt)
+				   : attempt_once(pacer->call, &attempt);
+	}
+	PG_FINALLY();
+	{
+		/* A wait that ends in an error has stalled the table all the same. */
+		*waited += attempt.waited;
+	}
+	PG_END_TRY();
 	account_for(pacer, &attempt);
-	*waited += attempt.waited;
 	return done;
 }
 
@@ -422,20 +434,32 @@ pace_statement(const UtilityCall *call)
 	harmless = InvalidLocalTransactionId;
 }
 
-/* Run a query while dbcoord.pace_ddl is on. */
-void
-pace_query(ExecutorRun_hook_type next, EXECUTOR_RUN_PARAMS)
+static void
+pace_query(const QueryCall *call)
 {
 	if (harmless != proc_lxid(MyProc) && !attempt_is_running() &&
 		!IsInParallelMode())
 	{
 		if (pace_transaction_blocks_others())
 		{
-			run_paced(&(Pacer){.query = &(QueryCall){next, EXECUTOR_RUN_ARGS}},
-					  true);
+			run_paced(&(Pacer){.query = call}, true);
 			return;
 		}
 		harmless = proc_lxid(MyProc);
 	}
-	next(EXECUTOR_RUN_ARGS);
+	run_query(call);
+}
+
+/* Run a query while dbcoord.pace_ddl is on. */
+void
+pace_query_run(ExecutorRun_hook_type next, EXECUTOR_RUN_PARAMS)
+{
+	pace_query(&(QueryCall){next, NULL, EXECUTOR_RUN_ARGS});
+}
+
+/* The same for its end, which runs the WITH queries that nothing has read. */
+void
+pace_query_finish(ExecutorFinish_hook_type next, QueryDesc *query)
+{
+	pace_query(&(QueryCall){NULL, next, query});
 }

@@ -9,6 +9,7 @@
 #include "features/pace_stmt.h"
 
 extern void pace_statement(const UtilityCall *call);
-extern void pace_query(ExecutorRun_hook_type next, EXECUTOR_RUN_PARAMS);
+extern void pace_query_run(ExecutorRun_hook_type next, EXECUTOR_RUN_PARAMS);
+extern void pace_query_finish(ExecutorFinish_hook_type next, QueryDesc *query);
 
 #endif /* DBCOORD_PACE_H */

@@ -170,3 +170,19 @@ alarm_catch(Alarm *alarm)
 	return alarm->rang && cancels == alarm->cancels_before &&
 		   geterrcode() == ERRCODE_QUERY_CANCELED;
 }
+
+/*
+ * A cancel that has been raised, and has ended a subtransaction, cannot be the
+ * error of a later ring.  The user's code may be retrying after lock_timeout.
+ */
+void
+alarm_after_subabort(void)
+{
+	sig_atomic_t seen = cancels;
+
+	for (Alarm *alarm = current; alarm != NULL; alarm = alarm->outer)
+	{
+		if (!alarm->rang && !QueryCancelPending)
+			alarm->cancels_before = seen;
+	}
+}
