@@ -128,6 +128,25 @@ def test_build_in_progress_is_left_alone(db):
     assert (session.notices, indexes(db), oid(db)) == ([SKIPPED], {"i": True}, built)
 
 
+@pytest.mark.parametrize("commits", [True, False])
+def test_build_that_has_unlocked_the_table_but_not_yet_committed(db, commits):
+    db.admin.run("""
+        CREATE FUNCTION pause() RETURNS event_trigger LANGUAGE plpgsql AS $$BEGIN
+            PERFORM pg_advisory_xact_lock(1) WHERE current_setting('application_name') = 'builder';
+        END$$;
+        CREATE EVENT TRIGGER pause ON ddl_command_end EXECUTE FUNCTION pause();
+        SELECT pg_advisory_lock(1)""")
+    builder, session = db.connect(application_name="builder"), paced(db, "10ms")
+    start_queued(db, builder, CREATE)
+    built = oid(db)
+    second = start_queued(db, session, CREATE)
+    db.admin.run("SELECT pg_advisory_unlock(1)" if commits
+                 else f"SELECT pg_cancel_backend({builder.pid})")
+    second.result(PATIENCE)
+    assert indexes(db) == {"i": True}
+    assert (session.notices == [SKIPPED], oid(db) == built) == (commits, commits)
+
+
 def test_build_of_another_index_is_unharmed(db):
     blocker, session = open_transaction(db, "INSERT INTO t VALUES (2)"), paced(db)
     build = start_queued(db, db.connect(), "CREATE INDEX CONCURRENTLY other ON t (x)")

@@ -8,37 +8,63 @@
 #include "postgres.h"
 
 #include "access/htup_details.h"
+#include "access/table.h"
 #include "access/xact.h"
+#include "catalog/index.h"
 #include "catalog/namespace.h"
 #include "catalog/pg_index.h"
 #include "commands/tablecmds.h"
 #include "nodes/makefuncs.h"
 #include "storage/lmgr.h"
+#include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
 #include "utils/snapmgr.h"
-#include "utils/syscache.h"
 
 #include "features/pace_attempt.h"
 #include "features/pace_index.h"
 #include "server/alarm.h"
+#include "server/catalog.h"
+
+/* A copy of an index's row, or NULL.  The caches may not have heard of it. */
+static HeapTuple
+latest_index_row(Oid index)
+{
+	Relation pg_index = table_open(IndexRelationId, AccessShareLock);
+	ScanKeyData key;
+	LatestScan scan;
+	HeapTuple row;
+
+	ScanKeyInit(&key, Anum_pg_index_indexrelid, BTEqualStrategyNumber, F_OIDEQ,
+				ObjectIdGetDatum(index));
+	latest_begin(&scan, pg_index, "pg_index_indexrelid_index", 1, &key);
+	row = heap_copytuple(latest_next(&scan));
+	latest_end(&scan);
+	table_close(pg_index, AccessShareLock);
+	return row;
+}
 
 /* Has the table, which we have locked, an invalid index of that name? */
 static bool
 has_invalid_index(Oid table, const char *name)
 {
 	Oid index = get_relname_relid(name, get_rel_namespace(table));
-	HeapTuple tuple = SearchSysCache1(INDEXRELID, ObjectIdGetDatum(index));
-	Form_pg_index form;
-	bool invalid;
-
-	if (tuple == NULL)
-		return false;
-	form = (Form_pg_index) GETSTRUCT(tuple);
-	invalid = form->indrelid == table && !form->indisvalid;
-	ReleaseSysCache(tuple);
+	HeapTuple row;
 
 	/* A partitioned index is invalid until all its partitions are attached. */
-	return invalid && get_rel_relkind(index) == RELKIND_INDEX;
+	if (get_rel_relkind(index) != RELKIND_INDEX ||
+		IndexGetRelation(index, true) != table)
+		return false;
+
+	/* A build unlocks the table before it commits its index as valid. */
+	row = latest_index_row(index);
+	if (row != NULL && !(row->t_data->t_infomask & HEAP_XMAX_INVALID) &&
+		!HEAP_XMAX_IS_LOCKED_ONLY(row->t_data->t_infomask))
+	{
+		XactLockTableWait(HeapTupleHeaderGetUpdateXid(row->t_data), NULL, NULL,
+						  XLTW_None);
+		row = latest_index_row(index);
+	}
+	return row != NULL && !((Form_pg_index) GETSTRUCT(row))->indisvalid;
 }
 
 /* As CREATE INDEX does, with the same errors. */
