@@ -51,23 +51,51 @@ after_statement(void)
 	guard_settings_refresh();
 }
 
+/* ExecutorRun's arguments. */
+typedef struct QueryCall
+{
+	QueryDesc *query;
+	ScanDirection direction;
+	uint64 count;
+	bool once; /* not passed by every version */
+} QueryCall;
+
+static void
+run_query(const void *arg)
+{
+	const QueryCall *call = arg;
+	QueryDesc *query = call->query;
+	ScanDirection direction = call->direction;
+	uint64 count = call->count;
+	bool once pg_attribute_unused() = call->once;
+
+	next_executor_run(EXECUTOR_RUN_ARGS);
+}
+
 static void
 on_executor_run(EXECUTOR_RUN_PARAMS)
 {
 	config_require();
 	guard_settings_refresh(); /* it may call set_config */
 	if (config_pace_ddl)
-		pace_query_run(next_executor_run, EXECUTOR_RUN_ARGS);
+		pace_query(run_query, &(QueryCall){EXECUTOR_RUN_ARGS});
 	else
 		next_executor_run(EXECUTOR_RUN_ARGS);
 	after_statement();
 }
 
 static void
+finish_query(const void *arg)
+{
+	next_executor_finish(((const QueryCall *) arg)->query);
+}
+
+/* This is where WITH queries run that nothing has read. */
+static void
 on_executor_finish(QueryDesc *query)
 {
 	if (config_pace_ddl && query->plannedstmt->hasModifyingCTE)
-		pace_query_finish(next_executor_finish, query);
+		pace_query(finish_query, &(QueryCall){query});
 	else
 		next_executor_finish(query);
 }

@@ -42,21 +42,11 @@
 #define REAL_WORK (100 * MSEC)
 #define MAX_WASTED_WORK (500 * MSEC)
 
-/* A query on its way through the hooks. */
-typedef struct QueryCall
-{
-	ExecutorRun_hook_type run; /* one of these two */
-	ExecutorFinish_hook_type finish;
-	QueryDesc *query;
-	ScanDirection direction;
-	uint64 count;
-	bool once; /* not passed by every version */
-} QueryCall;
-
 typedef struct Pacer
 {
-	const UtilityCall *call; /* one of these two */
-	const QueryCall *query;
+	const UtilityCall *call; /* NULL for a query, which has the next two */
+	StatementRunner run_query;
+	const void *query;
 	Episode episode;
 	TimestampTz deadline; /* of lock_timeout */
 	TimestampTz next_notice;
@@ -125,21 +115,6 @@ account_for(Pacer *pacer, const Attempt *attempt)
 		pacer->deadline += attempt->worked;
 }
 
-static void
-run_query(const void *arg)
-{
-	const QueryCall *call = arg;
-	QueryDesc *query = call->query;
-	ScanDirection direction = call->direction;
-	uint64 count = call->count;
-	bool once pg_attribute_unused() = call->once;
-
-	if (call->run != NULL)
-		call->run(EXECUTOR_RUN_ARGS);
-	else
-		call->finish(query);
-}
-
 static bool
 run_without_retry(Pacer *pacer, Duration patience, Duration *waited)
 {
@@ -150,8 +125,8 @@ run_without_retry(Pacer *pacer, Duration patience, Duration *waited)
 	episode_attempt(&pacer->episode);
 	PG_TRY();
 	{
-		done = pacer->query != NULL
-				   ? attempt_watched(run_query, pacer->query, &attempt)
+		done = pacer->call == NULL
+				   ? attempt_watched(pacer->run_query, pacer->query, &attempt)
 				   : attempt_once(pacer->call, &attempt);
 	}
 	PG_FINALLY();
@@ -434,32 +409,19 @@ pace_statement(const UtilityCall *call)
 	harmless = InvalidLocalTransactionId;
 }
 
-static void
-pace_query(const QueryCall *call)
+/* Run a query, or a part of one, while dbcoord.pace_ddl is on. */
+void
+pace_query(StatementRunner run, const void *query)
 {
 	if (harmless != proc_lxid(MyProc) && !attempt_is_running() &&
 		!IsInParallelMode())
 	{
 		if (pace_transaction_blocks_others())
 		{
-			run_paced(&(Pacer){.query = call}, true);
+			run_paced(&(Pacer){.run_query = run, .query = query}, true);
 			return;
 		}
 		harmless = proc_lxid(MyProc);
 	}
-	run_query(call);
-}
-
-/* Run a query while dbcoord.pace_ddl is on. */
-void
-pace_query_run(ExecutorRun_hook_type next, EXECUTOR_RUN_PARAMS)
-{
-	pace_query(&(QueryCall){next, NULL, EXECUTOR_RUN_ARGS});
-}
-
-/* The same for its end, which runs the WITH queries that nothing has read. */
-void
-pace_query_finish(ExecutorFinish_hook_type next, QueryDesc *query)
-{
-	pace_query(&(QueryCall){NULL, next, query});
+	run(query);
 }

@@ -5,11 +5,9 @@
 #ifndef DBCOORD_PACE_H
 #define DBCOORD_PACE_H
 
-#include "base/compat.h"
-#include "features/pace_stmt.h"
+#include "features/pace_attempt.h"
 
 extern void pace_statement(const UtilityCall *call);
-extern void pace_query_run(ExecutorRun_hook_type next, EXECUTOR_RUN_PARAMS);
-extern void pace_query_finish(ExecutorFinish_hook_type next, QueryDesc *query);
+extern void pace_query(StatementRunner run, const void *query);
 
 #endif /* DBCOORD_PACE_H */
