@@ -11,6 +11,7 @@
 #include "base/args.h"
 #include "state/board.h"
 #include "state/budget.h"
+#include "server/activity.h"
 #include "state/events.h"
 #include "state/hotlocks.h"
 #include "views/rows.h"
