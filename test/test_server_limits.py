@@ -56,6 +56,15 @@ def test_loading_in_a_parallel_query_keeps_the_limits(db, then):
     assert session.one(then) == "2" and session.notices == []
 
 
+def test_an_error_while_the_settings_are_defined_ends_the_connection(db):
+    """It would otherwise go on with only some of them."""
+    session = db.connect(client_encoding="LATIN1")
+    session.run("SELECT length(set_config('dbcoord.default_timeout', chr(8364), false))")
+    with pytest.raises(psycopg.OperationalError, match="no equivalent in encoding"):
+        session.run("SELECT coord_lock('s', 1)")
+    db.wait_gone(session)
+
+
 def test_greedy_connections_leave_room_for_a_newcomer(db):
     grabs = [db.connect().start("SELECT count(coord_lock(%s, i, session => true))"
                                 " FROM generate_series(1, 50000) i", f"greedy {n}")

@@ -10,6 +10,7 @@
 #include <limits.h>
 
 #include "access/xact.h"
+#include "miscadmin.h"
 
 #include "base/compat.h"
 #include "base/config.h"
@@ -51,14 +52,9 @@ define_limit(const char *name, const char *summary, const char *detail,
 				errdetail("It was given as a connection option."));
 }
 
-void
-config_define(void)
+static void
+define_all(void)
 {
-	/* There the server would drop the configured values, limits included. */
-	if (IsInParallelMode())
-		return;
-	config_defined = true;
-
 	DefineCustomIntVariable(
 		"dbcoord.default_timeout",
 		"Sets how long a lock is waited for if neither the call nor a policy says.",
@@ -95,4 +91,26 @@ config_define(void)
 		NULL, NULL);
 
 	MarkGUCPrefixReserved("dbcoord");
+}
+
+/*
+ * A definition can be neither undone nor repeated, so it is all or nothing.
+ * The warning about a bad value that was set earlier could serve a cancel, or
+ * fail to be sent.
+ */
+void
+config_define(void)
+{
+	bool exit_on_error = ExitOnAnyError;
+
+	/* There the server would drop the configured values, limits included. */
+	if (IsInParallelMode())
+		return;
+
+	HOLD_INTERRUPTS();
+	ExitOnAnyError = true;
+	define_all();
+	ExitOnAnyError = exit_on_error;
+	RESUME_INTERRUPTS();
+	config_defined = true;
 }
