@@ -92,18 +92,20 @@ def test_a_deferred_trigger_as_a_connections_first_call(db, session):
     assert shown(db) == {("s:2", X): 1, ("p:1", IX): 1}
 
 
-def test_a_cursor_that_fails_takes_along_its_locks_from_before_the_savepoint(db, session):
+def test_a_cursor_that_fails_keeps_its_locks_from_before_the_savepoint(db, session):
     session.run(f"""BEGIN;
         DECLARE c CURSOR FOR SELECT {lock('1 / n')} FROM generate_series(1, 0, -1) n;
         FETCH c; SELECT coord_lock('later', 1); SAVEPOINT s""")
     with raises("22012"):
         session.run("FETCH c")
     session.run("ROLLBACK TO s")
-    assert shown(db) == {("later:1", X): 1}
+    assert shown(db) == {("later:1", X): 1, ("s:1", X): 1, ("p:1", IX): 1}
 
-    db.admin.run("SELECT coord_lock('s', 2, session => true)")
-    assert session.one("SELECT coord_try_lock('s', 2, within => '{p:1}')") is False
-    assert shown(db) == {("later:1", X): 1, ("s:2", X): 1}
+
+def test_a_lock_of_an_older_cursor_goes_with_the_savepoint_of_its_fetch(db, session):
+    session.run(f"""BEGIN; DECLARE c CURSOR FOR SELECT {lock('n')} FROM generate_series(1, 2) n;
+                    FETCH c; SAVEPOINT s; FETCH c; ROLLBACK TO s""")
+    assert shown(db) == {("s:1", X): 1, ("p:1", IX): 1}
 
 
 @pytest.mark.parametrize("end", ["COMMIT", "ROLLBACK"])

@@ -10,6 +10,7 @@
 #include "access/xact.h"
 #include "access/xlog.h"
 #include "miscadmin.h"
+#include "utils/resowner.h"
 
 #include "base/config.h"
 #include "core/acquire.h"
@@ -140,12 +141,17 @@ Outcome
 acquire(Request *request)
 {
 	MemoryContext context = CurrentMemoryContext;
+	ResourceOwner owner = CurrentResourceOwner;
 	Outcome outcome;
 
 	shmem_attach_if_possible();
 	holds_reconcile();
 	request->ngranted = 0;
 	request->contended = false;
+
+	/* Only a session request can commit as it waits, which changes the owners. */
+	if (!request->session)
+		CurrentResourceOwner = CurTransactionResourceOwner;
 
 	PG_TRY();
 	{
@@ -165,6 +171,8 @@ acquire(Request *request)
 		stats_count_acquired(request->scope, count_claims(request));
 	else
 		holds_abandon(request->steps, request->nsteps, request->ngranted);
+	if (!request->session)
+		CurrentResourceOwner = owner;
 	if (request->contended)
 		episode_end(&request->episode, outcome);
 	return outcome;

@@ -10,6 +10,10 @@
  * either holds_claim or holds_abandon for all of them.  Only holds_open and the
  * start of holds_claim can raise an error.
  *
+ * Transaction locks are taken and released under CurTransactionResourceOwner.
+ * Under a cursor's, they would go if it failed later in a savepoint, while what
+ * was written under them stayed.
+ *
  * An escort of a transaction lock ends with the transaction.  An escort of a
  * session lock is released with the last claim of the call that took it.
  */
@@ -17,7 +21,6 @@
 
 #include "access/xact.h"
 #include "miscadmin.h"
-#include "tcop/pquery.h"
 #include "utils/memutils.h"
 
 #include "core/holds.h"
@@ -73,9 +76,6 @@ static dlist_head transaction_holds = DLIST_STATIC_INIT(transaction_holds);
 
 /* May this transaction release session locks behind our back? */
 static bool in_doubt;
-
-/* Has it taken a lock in a cursor?  One that fails later takes that along. */
-static bool granted_in_cursor;
 
 static bool
 is_lost(const Hold *hold)
@@ -147,8 +147,6 @@ holds_granted(Hold *hold, TimestampTz now)
 	{
 		hold->newest = GetCurrentSubTransactionId();
 		dlist_move_tail(&transaction_holds, &hold->node);
-		if (ActivePortal != NULL && ActivePortal->name[0] != '\0')
-			granted_in_cursor = true;
 	}
 }
 
@@ -431,7 +429,7 @@ holds_after_subabort(SubTransactionId aborted)
 		Hold *hold = dlist_container(Hold, node, node);
 		int64 left;
 
-		if (hold->newest < aborted && !granted_in_cursor)
+		if (hold->newest < aborted)
 			break;
 		node = node->prev;
 		hold->newest = Min(hold->newest, aborted - 1);
@@ -458,7 +456,7 @@ holds_after_transaction(void)
 	}
 	in_doubt |= first;
 	holds_reconcile();
-	first = in_doubt = granted_in_cursor = false;
+	first = in_doubt = false;
 }
 
 /* Unclaimed holds are left if the backend was terminated during a call. */

@@ -134,7 +134,7 @@ dbcoord_once(PG_FUNCTION_ARGS)
 	{
 		ResourceOwner owner = CurrentResourceOwner;
 
-		/* A cursor that failed later would take the lock and leave the row. */
+		/* For the release of the lock, and for the table's: see holds.c. */
 		CurrentResourceOwner = CurTransactionResourceOwner;
 		state = claim(relid, step, name, timeout);
 		CurrentResourceOwner = owner;

@@ -9,9 +9,9 @@
 #include "utils/float.h"
 
 #include "base/args.h"
+#include "server/activity.h"
 #include "state/board.h"
 #include "state/budget.h"
-#include "server/activity.h"
 #include "state/events.h"
 #include "state/hotlocks.h"
 #include "views/rows.h"
