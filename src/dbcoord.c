@@ -193,7 +193,7 @@ on_resource_release(ResourceReleasePhase phase, bool commit, bool top_level,
 	if (top_level && CurrentResourceOwner == TopTransactionResourceOwner)
 	{
 		holds_after_transaction();
-		guard_settings_follow();
+		guard_settings_after_transaction();
 		lease_after_transaction();
 	}
 	else if (!commit && !top_level &&

@@ -130,7 +130,7 @@ def test_guard_that_protects_nothing_warns(db):
     for query in [GUARD, RELEASE, CALL, RELEASE, "BEGIN", BOUND_GUARD]:
         session.run(query)
     at_once, snapshot = session.notices
-    assert at_once.startswith('WARNING: migration guard "default" is released at once')
+    assert at_once.startswith("WARNING: the migration guard is released at once")
     assert "was taken after this transaction's snapshot" in snapshot
 
 
@@ -283,3 +283,9 @@ def test_standby_refuses_guards_and_steps_but_answers_probes(make_server):
             standby.run(query)
     assert standby.one(RELEASE) is False
     assert standby.row("SELECT coord_step_done('seed') a, coord_step_done('x') b") == (True, False)
+
+
+def test_a_name_that_the_client_cannot_read_does_not_fail_a_warning(db):
+    session = db.connect(client_encoding="LATIN1")
+    session.run("BEGIN ISOLATION LEVEL REPEATABLE READ")
+    assert session.one("SELECT coord_migrate_guard(chr(8364))") and len(session.notices) == 1

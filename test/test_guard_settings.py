@@ -224,7 +224,7 @@ def test_holder_outlasts_the_earlier_timeouts(db):
 
 def test_guards_statement_timeout_applies_to_the_rest_of_the_statement(db):
     with raises("57014"):
-        db.admin.run(f"""DO $$BEGIN PERFORM coord_migrate_guard(statement_timeout_ms => 50);
+        db.admin.run(f"""DO $$BEGIN PERFORM coord_migrate_guard(statement_timeout_ms => 50); COMMIT;
                                    PERFORM pg_sleep({PATIENCE}); END$$""")
 
 
@@ -259,6 +259,19 @@ def test_no_transaction_timer_outlives_its_transaction(db, guard, then):
                     ROLLBACK TO s; COMMIT; {then}""")
     time.sleep(0.7)  # Past that timer.
     assert session.one("SHOW transaction_timeout") == "1h"
+
+
+def test_guard_of_a_deferred_trigger_leaves_no_statement_timer(db):
+    db.admin.run("""
+        CREATE TABLE t (n int);
+        CREATE FUNCTION guard() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN
+            PERFORM coord_migrate_guard(statement_timeout_ms => 500, session => false);
+            RETURN NULL;
+        END$$;
+        CREATE CONSTRAINT TRIGGER guard AFTER INSERT ON t INITIALLY DEFERRED
+            FOR EACH ROW EXECUTE FUNCTION guard()""")
+    db.admin.run("INSERT INTO t VALUES (%s)", 1)  # With a parameter, it commits at Sync.
+    assert db.admin.one("SELECT true FROM pg_sleep(0.7)")
 
 
 def test_guard_that_ends_in_a_parallel_query(db):

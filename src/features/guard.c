@@ -10,7 +10,6 @@
 #include "executor/spi.h"
 #include "miscadmin.h"
 #include "nodes/parsenodes.h"
-#include "tcop/tcopprot.h"
 
 #include "base/args.h"
 #include "base/compat.h"
@@ -151,12 +150,13 @@ warn_if_in_the_way(GuardRequest *guard)
 				errhint("Roll back before you try again."));
 }
 
-/* Two ways to have the guard and none of its protection. */
+/*
+ * Two ways to have the guard and none of its protection.  Its name is left out:
+ * one that the client's encoding lacks would fail a call that holds.
+ */
 static void
 warn_of_mistakes(const GuardRequest *guard)
 {
-	const char *subject = guard_describe(&guard->steps[0].name);
-
 	if (guard->commits)
 		return;
 
@@ -166,31 +166,18 @@ warn_of_mistakes(const GuardRequest *guard)
 			ereport(
 				WARNING, errcode(ERRCODE_NO_ACTIVE_SQL_TRANSACTION),
 				errmsg(
-					"%s is released at once, because there is no transaction block",
-					subject),
+					"the migration guard is released at once, because there is no transaction block"),
 				errhint("Call it after BEGIN, or pass session => true."));
 	}
 	else if (IsolationUsesXactSnapshot() &&
 			 (IsTransactionBlock() || !guard->request.session))
 		ereport(
 			WARNING, errcode(ERRCODE_WARNING),
-			errmsg("%s was taken after this transaction's snapshot", subject),
+			errmsg(
+				"the migration guard was taken after this transaction's snapshot"),
 			errdetail(
 				"The transaction may not see what the last holder has done."),
 			errhint("Use READ COMMITTED, or take the guard before BEGIN."));
-}
-
-/* The server starts these with a statement, and this one may yet migrate. */
-static void
-start_statement_timers(void)
-{
-	if (MyProcPort == NULL)
-		return;
-	if (StatementTimeout > 0)
-		enable_timeout_after(STATEMENT_TIMEOUT, StatementTimeout);
-	if (client_connection_check_interval > 0)
-		enable_timeout_after(CLIENT_CONNECTION_CHECK_TIMEOUT,
-							 client_connection_check_interval);
 }
 
 static bool
@@ -229,7 +216,6 @@ take_guard(FunctionCallInfo fcinfo, GuardForm form)
 	}
 
 	guard_settings_apply(&terms);
-	start_statement_timers();
 
 	/* ereport would serve a pending cancel, and fail a call that holds. */
 	HOLD_INTERRUPTS();

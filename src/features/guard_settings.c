@@ -8,6 +8,9 @@
 #include "postgres.h"
 
 #include "access/xact.h"
+#include "miscadmin.h"
+#include "tcop/pquery.h"
+#include "tcop/tcopprot.h"
 #include "utils/memutils.h"
 
 #include "base/compat.h"
@@ -61,6 +64,7 @@ typedef struct Guard
 
 static Guard *newest;
 static Guard *reserved;
+static bool started_statement_timer;
 
 static void
 for_all_overlays(void (*action)(Overlay *overlay))
@@ -91,6 +95,22 @@ guard_settings_reserve(void)
 		reserved = MemoryContextAlloc(TopMemoryContext, sizeof(Guard));
 }
 
+/* The server starts these with a statement, and this one may yet migrate. */
+static void
+start_statement_timers(void)
+{
+	if (MyProcPort == NULL)
+		return;
+	if (StatementTimeout > 0)
+	{
+		enable_timeout_after(STATEMENT_TIMEOUT, StatementTimeout);
+		started_statement_timer = true;
+	}
+	if (client_connection_check_interval > 0)
+		enable_timeout_after(CLIENT_CONNECTION_CHECK_TIMEOUT,
+							 client_connection_check_interval);
+}
+
 /* The guard has just been taken. */
 void
 guard_settings_apply(const GuardTerms *terms)
@@ -114,6 +134,7 @@ guard_settings_apply(const GuardTerms *terms)
 		guard->values[i] = value_under(terms, i);
 		overlay_set(overlay, guard->values[i], guard->values[i]);
 	}
+	start_statement_timers();
 }
 
 static void
@@ -129,19 +150,6 @@ is_held(const Guard *guard)
 	const Hold *hold = holds_find(&guard->tag, MODE_EXCLUSIVE, guard->session);
 
 	return hold != NULL && hold->claims >= guard->ordinal;
-}
-
-/*
- * The server stops its timer only if the setting is above 0.  Under ours, one
- * that a rolled-back SET had started would outlive the transaction.
- */
-static void
-stop_timer_of_ended_transaction(void)
-{
-#if HAVE_TRANSACTION_TIMEOUT
-	if (!IsTransactionState() && !IsSubTransaction())
-		disable_timeout(TRANSACTION_TIMEOUT, false);
-#endif
 }
 
 static void
@@ -169,7 +177,6 @@ guard_settings_follow(void)
 	if (likely(newest == NULL) || IsInParallelMode())
 		return;
 
-	stop_timer_of_ended_transaction();
 	newest_ended = !is_held(newest);
 	for (Guard **link = &newest; *link != NULL;)
 	{
@@ -188,6 +195,27 @@ guard_settings_follow(void)
 		withdraw();
 	else if (newest_ended)
 		resume(newest);
+}
+
+/* The same, and stop the timers that the server would leave running. */
+void
+guard_settings_after_transaction(void)
+{
+	/*
+	 * It stops this one before it commits, and a deferred trigger can take a
+	 * guard after that.  A procedure's commit is not the statement's end.
+	 */
+	if (unlikely(started_statement_timer) && ActivePortal == NULL)
+	{
+		disable_timeout(STATEMENT_TIMEOUT, false);
+		started_statement_timer = false;
+	}
+
+	/* It leaves this one while the setting is 0, whatever SET has started it. */
+	if (HAVE_TRANSACTION_TIMEOUT && newest != NULL)
+		disable_timeout(TRANSACTION_TIMEOUT, false);
+
+	guard_settings_follow();
 }
 
 /* Call between statements: to a holder, RESET means the guard's value. */

@@ -19,6 +19,7 @@ typedef struct GuardTerms
 extern void guard_settings_reserve(void);
 extern void guard_settings_apply(const GuardTerms *terms);
 extern void guard_settings_follow(void);
+extern void guard_settings_after_transaction(void);
 extern void guard_settings_refresh(void);
 extern void guard_settings_after_reset_all(void);
 
