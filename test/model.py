@@ -35,6 +35,7 @@ class Call:
     session: bool
     stock: bool = False
     lock_timeout: int = None  # of a guard
+    covered: int = None  # its committed lock_timeout, when a newer guard came
     depth: int = 0       # how many savepoints were open
     taken: int = 0       # how many steps are granted
 
@@ -95,9 +96,11 @@ class Connection:
         guards = [call for call in self.calls if call.lock_timeout is not None]
         newest = guards[-1] if guards else None
         if newest is not self.guard:
+            if self.guard in guards:
+                self.guard.covered = [*self.saved, self.timeout][0].shown
             self.guard = newest
             *self.saved, self.timeout = [
-                replace(value, shown=newest.lock_timeout if newest else value.own)
+                replace(value, shown=newest.covered or newest.lock_timeout if newest else value.own)
                 for value in [*self.saved, self.timeout]]
 
     def set_timeout(self, value):

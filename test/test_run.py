@@ -412,6 +412,7 @@ def test_a_command_of_another_user_is_reported_and_awaited(db, start):
     assert run.finish() == 69
 
 
+@pytest.mark.skipif("ASAN_OPTIONS" in os.environ, reason="the sanitizer needs /proc")
 def test_without_proc_the_command_is_not_run(db, start):
     hide_proc = ("unshare", "--mount", "sh", "-c", 'mount -t tmpfs none /proc && exec "$@"', "sh")
     skip_unless_permitted(*hide_proc)
