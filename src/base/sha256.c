@@ -10,7 +10,7 @@
  */
 #include "postgres.h"
 
-#if defined(__x86_64__) && defined(HAVE__GET_CPUID)
+#if defined(__x86_64__) && defined(HAVE__GET_CPUID) && !defined(PORTABLE_SHA256)
 #define USE_X86_SHA
 #include <cpuid.h>
 #include <immintrin.h>

@@ -50,7 +50,7 @@ def in_server(server):
                  at_most=1.15)
 
 
-def throughput(server, name, scripts, clients=1, rounds=15, **target):
+def throughput(server, name, scripts, clients=1, rounds=31, **target):
     return Result(name, "/s", *interleave(name[:50], rounds, *(
         partial(pgbench, server, VARIABLES + script, clients, args=DEFINE)
         for script in scripts)), **target)

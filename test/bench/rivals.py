@@ -88,8 +88,8 @@ def leases(server):
     with connect(server) as conn:
         conn.execute(TABLE)
     yield Result("Lease acquire and release, beside a hand-written table", "/s", *interleave(
-        "leases", 9, *(partial(pgbench, server, ID + script, args=("-h", LOOPBACK))
-                       for script in (LEASE, TABLE_LEASE))), at_least=0.9)
+        "leases", 21, *(partial(pgbench, server, ID + script, args=("-h", LOOPBACK))
+                        for script in (LEASE, TABLE_LEASE))), at_least=0.9)
 
     with service(etcd_command) as port, connect(server, host=LOOPBACK) as conn, \
             contextlib.closing(http.client.HTTPConnection(LOOPBACK, port)) as gateway:

@@ -37,11 +37,11 @@ def in_one_transaction(server, locks):
 def flat_time(server):
     with connect(server) as conn:
         yield Result("100 connections, 1,000 locks and 100 scopes, beside a tenth", "µs",
-                     *interleave("crowd", 9, *(partial(crowded, server, conn, size)
-                                               for size in (100, 10))), at_most=FLAT)
+                     *interleave("crowd", 21, *(partial(crowded, server, conn, size)
+                                                for size in (100, 10))), at_most=FLAT)
         yield Result("A lock among 1,000 in its transaction, beside among 100", "µs",
-                     *interleave("many", 9, *(partial(in_one_transaction, server, locks)
-                                              for locks in (1000, 100))), at_most=FLAT)
+                     *interleave("many", 41, *(partial(in_one_transaction, server, locks)
+                                               for locks in (1000, 100))), at_most=FLAT)
 
 
 def flat_memory(server):
