@@ -424,3 +424,16 @@ def test_a_cursor_that_fails_later_keeps_its_fence(db):
     assert acquire(db.admin, "b") is None
     session.run("COMMIT")
     assert acquire(db.admin, "b") > token
+
+
+def test_a_takeover_between_a_checks_read_and_its_fence(db):
+    """Between the two it looks up the lease's role, which a lock on pg_authid holds up."""
+    token, checker = acquire(db.connect(db.role()), "a"), db.connect()
+    assert check(checker, acquire(checker, "warms the caches", id=2))
+    db.admin.run("BEGIN; LOCK pg_authid")
+    future = checker.start(TOKEN_CALLS["check"], token)
+    db.wait_blocked(checker)
+    assert release(db.admin, token) and acquire(db.admin, "b")
+    db.admin.run("COMMIT")
+    with raises("55000", "coord_lease_lost"):
+        future.result(PATIENCE)
