@@ -271,7 +271,8 @@ def test_guard_of_a_deferred_trigger_leaves_no_statement_timer(db):
         CREATE CONSTRAINT TRIGGER guard AFTER INSERT ON t INITIALLY DEFERRED
             FOR EACH ROW EXECUTE FUNCTION guard()""")
     db.admin.run("INSERT INTO t VALUES (%s)", 1)  # With a parameter, it commits at Sync.
-    assert db.admin.one("SELECT true FROM pg_sleep(0.7)")
+    time.sleep(0.7)  # Past that timer, and idle: a new statement would stop it.
+    assert db.admin.one("SELECT true")
 
 
 def test_guard_that_ends_in_a_parallel_query(db):
