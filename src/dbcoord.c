@@ -21,7 +21,6 @@
 #include "features/guard_settings.h"
 #include "features/lease_commit.h"
 #include "features/pace.h"
-#include "server/alarm.h"
 #include "state/budget.h"
 #include "state/hotlocks.h"
 
@@ -90,11 +89,12 @@ finish_query(const void *arg)
 	next_executor_finish(((const QueryCall *) arg)->query);
 }
 
-/* This is where WITH queries run that nothing has read. */
+/* Here run AFTER triggers, constraint checks, and WITH queries left unread. */
 static void
 on_executor_finish(QueryDesc *query)
 {
-	if (config_pace_ddl && query->plannedstmt->hasModifyingCTE)
+	if (config_pace_ddl &&
+		(query->operation != CMD_SELECT || query->plannedstmt->hasModifyingCTE))
 		pace_query(finish_query, &(QueryCall){query});
 	else
 		next_executor_finish(query);
@@ -200,7 +200,6 @@ on_resource_release(ResourceReleasePhase phase, bool commit, bool top_level,
 			 CurrentResourceOwner == CurTransactionResourceOwner &&
 			 IsSubTransaction())
 	{
-		alarm_after_subabort();
 		holds_after_subabort(GetCurrentSubTransactionId());
 		guard_settings_follow();
 	}

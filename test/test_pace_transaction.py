@@ -122,11 +122,12 @@ def test_table_that_was_locked_before_pacing_began(db, steps):
         session.start("DELETE FROM b").result(PATIENCE)
 
 
-@pytest.mark.parametrize("statement", ["DELETE FROM b", "PERFORM coord_lock('job', 1, 10)"])
+@pytest.mark.parametrize("statement", ["DELETE FROM b", "PERFORM coord_lock('job', 1, 1)"])
 @pytest.mark.parametrize("caller", ["DO $$ {} $$", """
     CREATE FUNCTION retry() RETURNS void LANGUAGE plpgsql AS $$ {} $$; SELECT retry()"""],
                          ids=["block", "function"])
 def test_waits_that_end_in_an_error_use_up_the_allowance(db, caller, statement):
+    """It is repeated, so that the two kinds of timeout coincide."""
     open_transaction(db, "DELETE FROM b; SELECT coord_lock('job', 1)")
     loop = f"""
         DECLARE reason text;
@@ -137,9 +138,20 @@ def test_waits_that_end_in_an_error_use_up_the_allowance(db, caller, statement):
                 IF reason = 'coord_ddl_timeout' THEN RAISE; END IF;
             END;
         END LOOP; END"""
-    session = paced(db, "10ms", max_stall="100ms")
+    session = paced(db, "1ms", max_stall="10ms")
+    for _ in range(100):
+        with raises(*DDL_TIMEOUT):
+            session.start(f"LOCK a; {caller.format(loop)}").result(PATIENCE)
+
+
+@pytest.mark.parametrize("deferral, check", [
+    ("IMMEDIATE", "SELECT"), ("DEFERRED", "SET CONSTRAINTS ALL IMMEDIATE")])
+def test_a_deferrable_constraint_is_checked_within_the_allowance(db, deferral, check):
+    db.admin.run(f"CREATE TABLE u (id int UNIQUE DEFERRABLE INITIALLY {deferral})")
+    open_transaction(db, "INSERT INTO u VALUES (1)")
+    session = paced(db, max_stall="20ms")
     with raises(*DDL_TIMEOUT):
-        session.start(f"LOCK a; {caller.format(loop)}").result(PATIENCE)
+        session.start(f"LOCK a; INSERT INTO u VALUES (1); {check}").result(PATIENCE)
 
 
 SWALLOWER = """

@@ -129,6 +129,7 @@ pace_treatment(const UtilityCall *call)
 			return reindex_treatment((const ReindexStmt *) node);
 		case T_LockStmt:
 			return lock_treatment((const LockStmt *) node, call->context);
+		case T_ConstraintsSetStmt:
 		case T_CopyStmt:
 		case T_VacuumStmt: /* ANALYZE can run in a transaction block */
 			return TREAT_BOUNDED;

@@ -6,7 +6,8 @@
  * lock_timeout, statement_timeout and a client's cancel all set that one flag,
  * so whoever catches the first can lose one of the others with it.  An alarm
  * sets the flag too, but it counts the SIGINTs by which the others arrive, and
- * claims the error only if there was none.
+ * claims the error only if there was none.  Those of lock_timeout do not count:
+ * its error has a code of its own, and the user's code may catch it and go on.
  *
  * Every alarm_start is paired with alarm_stop or, in PG_CATCH, alarm_catch.
  * Alarms nest, and share one timer, which is off while their list changes.  To
@@ -30,10 +31,20 @@ static Alarm *volatile current;
 static struct sigaction server_action;
 static volatile sig_atomic_t cancels;
 
-static void
-handle_sigint(int signo)
+/* A timeout's indicator is set before its signal, and reset by its error. */
+static bool
+is_from_lock_timeout(const siginfo_t *info)
 {
-	cancels++;
+	return info->si_pid == MyProcPid &&
+		   get_timeout_indicator(LOCK_TIMEOUT, false) &&
+		   !get_timeout_indicator(STATEMENT_TIMEOUT, false);
+}
+
+static void
+handle_sigint(int signo, siginfo_t *info, void *context)
+{
+	if (!is_from_lock_timeout(info))
+		cancels++;
 	if (server_action.sa_handler != SIG_IGN)
 		server_action.sa_handler(signo);
 }
@@ -41,8 +52,8 @@ handle_sigint(int signo)
 static void
 count_cancels(void)
 {
-	struct sigaction action = {.sa_handler = handle_sigint,
-							   .sa_flags = SA_RESTART};
+	struct sigaction action = {.sa_sigaction = handle_sigint,
+							   .sa_flags = SA_SIGINFO | SA_RESTART};
 
 	/* In one call, our handler could run before the old action is stored. */
 	sigemptyset(&action.sa_mask);
@@ -144,10 +155,14 @@ alarm_stop(Alarm *alarm)
 	disable_timeout(timer, false);
 	note_if_raised(alarm);
 
-	/* Withdraw a ring that came too late.  In this order no SIGINT is lost. */
+	/*
+	 * Withdraw a ring or a lock_timeout that came too late for the wait.  In
+	 * this order no cancel is lost.
+	 */
 	if (alarm->rang && QueryCancelPending)
 	{
 		QueryCancelPending = false;
+		(void) get_timeout_indicator(LOCK_TIMEOUT, true);
 		if (cancels != alarm->cancels_before)
 			QueryCancelPending = true;
 	}
@@ -169,20 +184,4 @@ alarm_catch(Alarm *alarm)
 	alarm_stop(alarm);
 	return alarm->rang && cancels == alarm->cancels_before &&
 		   geterrcode() == ERRCODE_QUERY_CANCELED;
-}
-
-/*
- * A cancel that has been raised, and has ended a subtransaction, cannot be the
- * error of a later ring.  The user's code may be retrying after lock_timeout.
- */
-void
-alarm_after_subabort(void)
-{
-	sig_atomic_t seen = cancels;
-
-	for (Alarm *alarm = current; alarm != NULL; alarm = alarm->outer)
-	{
-		if (!alarm->rang && !QueryCancelPending)
-			alarm->cancels_before = seen;
-	}
 }

@@ -34,6 +34,5 @@ extern void alarm_start(Alarm *alarm, TimestampTz due, AlarmCheck check,
 						void *arg);
 extern bool alarm_stop(Alarm *alarm);
 extern bool alarm_catch(Alarm *alarm);
-extern void alarm_after_subabort(void);
 
 #endif /* DBCOORD_ALARM_H */
