@@ -102,10 +102,15 @@ def test_a_cursor_that_fails_keeps_its_locks_from_before_the_savepoint(db, sessi
     assert shown(db) == {("later:1", X): 1, ("s:1", X): 1, ("p:1", IX): 1}
 
 
-def test_a_lock_of_an_older_cursor_goes_with_the_savepoint_of_its_fetch(db, session):
-    session.run(f"""BEGIN; DECLARE c CURSOR FOR SELECT {lock('n')} FROM generate_series(1, 2) n;
-                    FETCH c; SAVEPOINT s; FETCH c; ROLLBACK TO s""")
-    assert shown(db) == {("s:1", X): 1, ("p:1", IX): 1}
+def test_locks_last_as_long_as_the_cursor_that_may_yet_return_their_rows(db, session):
+    """The sort takes both locks in the first FETCH."""
+    session.run(f"""BEGIN; SAVEPOINT declared;
+        DECLARE c CURSOR FOR SELECT n FROM generate_series(1, 2) n WHERE {lock('n')} ORDER BY -n;
+        SAVEPOINT fetched; FETCH c; ROLLBACK TO fetched""")
+    assert session.one("FETCH c") == 1
+    assert shown(db) == {("s:1", X): 1, ("s:2", X): 1, ("p:1", IX): 2}
+    session.run("ROLLBACK TO declared")
+    assert shown(db) == {}
 
 
 @pytest.mark.parametrize("end", ["COMMIT", "ROLLBACK"])

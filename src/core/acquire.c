@@ -10,6 +10,7 @@
 #include "access/xact.h"
 #include "access/xlog.h"
 #include "miscadmin.h"
+#include "tcop/pquery.h"
 #include "utils/resowner.h"
 
 #include "base/config.h"
@@ -134,6 +135,20 @@ count_claims(const Request *request)
 }
 
 /*
+ * A cursor's locks go to the transaction or savepoint that declared it.  As the
+ * cursor's own, they would go if it failed later, while what was written under
+ * them stayed.  As those of a FETCH's savepoint, they could go while the cursor
+ * had yet to return their rows.
+ */
+static ResourceOwner
+owner_for_transaction_lock(void)
+{
+	if (ActivePortal != NULL && CurrentResourceOwner == ActivePortal->resowner)
+		return ResourceOwnerGetParent(CurrentResourceOwner);
+	return CurTransactionResourceOwner;
+}
+
+/*
  * Take all of a request's locks.  Unless the result is OUTCOME_GRANTED, and
  * also after an error, nothing more is held than before.
  */
@@ -151,7 +166,7 @@ acquire(Request *request)
 
 	/* Only a session request can commit as it waits, which changes the owners. */
 	if (!request->session)
-		CurrentResourceOwner = CurTransactionResourceOwner;
+		CurrentResourceOwner = owner_for_transaction_lock();
 
 	PG_TRY();
 	{

@@ -10,9 +10,8 @@
  * either holds_claim or holds_abandon for all of them.  Only holds_open and the
  * start of holds_claim can raise an error.
  *
- * Transaction locks are taken and released under CurTransactionResourceOwner.
- * Under a cursor's, they would go if it failed later in a savepoint, while what
- * was written under them stayed.
+ * Transaction locks are taken and released under the resource owner of a
+ * transaction or subtransaction, never a cursor's: we do not hear of its end.
  *
  * An escort of a transaction lock ends with the transaction.  An escort of a
  * session lock is released with the last claim of the call that took it.
