@@ -285,7 +285,10 @@ def test_standby_refuses_guards_and_steps_but_answers_probes(make_server):
     assert standby.row("SELECT coord_step_done('seed') a, coord_step_done('x') b") == (True, False)
 
 
-def test_a_name_that_the_client_cannot_read_does_not_fail_a_warning(db):
+@pytest.mark.parametrize("call", ["coord_migrate_guard(chr(8364))", "in_the_context()"])
+def test_a_name_that_the_client_cannot_read_does_not_fail_a_warning(db, call):
+    db.admin.run("""CREATE FUNCTION in_the_context() RETURNS bool LANGUAGE plpgsql
+                    AS $$BEGIN PERFORM coord_migrate_guard('€'); RETURN true; END$$""")
     session = db.connect(client_encoding="LATIN1")
     session.run("BEGIN ISOLATION LEVEL REPEATABLE READ")
-    assert session.one("SELECT coord_migrate_guard(chr(8364))") and len(session.notices) == 1
+    assert session.one(f"SELECT {call}") and len(session.notices) == 1

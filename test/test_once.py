@@ -117,6 +117,63 @@ def test_wait_is_bounded_by_its_own_timeout_and_statement_timeout(db):
     assert advisory_locks(db, waiter) == 0
 
 
+BY_HAND = "INSERT INTO coord_steps VALUES ('seed')"
+
+
+@pytest.mark.parametrize("obstacle", [
+    BY_HAND, f"SAVEPOINT s; {BY_HAND}; RELEASE s", "TRUNCATE coord_steps",
+    "LOCK coord_steps IN SHARE MODE", "REINDEX TABLE coord_steps"])
+def test_timeout_also_bounds_a_wait_for_work_on_the_table(db, obstacle):
+    dba, waiter = db.connect(), db.connect(options=f"-c statement_timeout={PATIENCE / 2}s")
+    dba.run(f"BEGIN; {obstacle}")
+    waiter.run("BEGIN; SAVEPOINT s")
+    for timeout, words in [(0, "without waiting"), (20, "timed out after 20.0 ms")]:
+        with raises("55P03", "coord_lock_timeout") as caught:
+            waiter.run("SELECT coord_once('seed', %s)", timeout)
+        assert words in caught.value.diag.message_primary
+        assert f"process {dba.pid}" in caught.value.diag.message_detail
+        waiter.run("ROLLBACK TO s")
+    assert db.admin.row("SELECT busy, timeouts, holding, waiting FROM coord_stats"
+                        " WHERE datname = current_database()") == (1, 1, 0, 0)
+
+    claim = waiter.start(ONCE)
+    db.wait_blocked(waiter)
+    dba.run("ROLLBACK")
+    assert claim.result(PATIENCE) is True
+    assert db.admin.all("SELECT id FROM coord_locks WHERE pid = %s", waiter.pid) == [("seed",)]
+
+
+def test_a_row_inserted_by_hand_is_waited_for_like_a_claim(db):
+    dba = db.connect()
+    dba.run(f"BEGIN; {BY_HAND}")
+    waiter, claim = start_claim(db)
+    _, stale_claim = start_claim(db, "BEGIN ISOLATION LEVEL REPEATABLE READ")
+    dba.run("COMMIT")
+    assert claim.result(PATIENCE) is False
+    with raises("40001"):
+        stale_claim.result(PATIENCE)
+    assert db.admin.all("SELECT FROM pg_locks WHERE pid = %s AND locktype <> 'virtualxid'",
+                        waiter.pid) == []
+
+
+def test_a_second_claim_passes_ddl_that_waits_for_the_first(db):
+    doer, dba = claiming(db), db.connect()
+    truncation = dba.start("TRUNCATE coord_steps")
+    db.wait_blocked(dba)
+    assert doer.one("SELECT coord_once('other', 0)") is True
+    doer.run("COMMIT")
+    truncation.result(PATIENCE)
+
+
+def test_a_subquery_decides_once_for_any_number_of_rows(db):
+    db.admin.run("""CREATE TABLE t (n int);
+        CREATE FUNCTION wrapped(text) RETURNS bool SECURITY DEFINER RETURN coord_once($1)""")
+    db.admin.run("UPDATE t SET n = 0 WHERE (SELECT coord_once('seed'))")
+    assert db.admin.one(DONE)
+    db.admin.run("INSERT INTO t SELECT n FROM generate_series(1, 5) n WHERE (SELECT wrapped('w'))")
+    assert db.admin.one("SELECT count(*) FROM t") == 5
+
+
 def test_waiter_keeps_no_lock_on_the_table(db):
     claiming(db)
     waiter, _ = start_claim(db)

@@ -59,17 +59,6 @@ request_add(Request *request, const LockName *name, LOCKTAG tag, LOCKMODE mode,
 		(LockStep){tag, mode, escort, *name, NULL};
 }
 
-/* Begin a request for one lock in a scope of our own. */
-void
-request_one(Request *request, LockStep *step, const char *scope, Utf8 id,
-			LOCKMODE mode, bool session, Duration timeout)
-{
-	LockName name = {utf8_from_cstring(scope), id};
-
-	request_init(request, name.scope, step, session, timeout);
-	request_add(request, &name, tag_from_key(name_key(&name)), mode, false);
-}
-
 static pg_noinline Outcome
 contend(Request *request, LockStep *step, TimestampTz started)
 {

@@ -34,8 +34,6 @@ extern void request_init(Request *request, Utf8 scope, LockStep *steps,
 						 bool session, Duration timeout);
 extern void request_add(Request *request, const LockName *name, LOCKTAG tag,
 						LOCKMODE mode, bool escort);
-extern void request_one(Request *request, LockStep *step, const char *scope,
-						Utf8 id, LOCKMODE mode, bool session, Duration timeout);
 extern Outcome acquire(Request *request);
 extern void check_can_lock(const char *what);
 

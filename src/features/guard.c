@@ -61,7 +61,8 @@ static void
 read_arguments(FunctionCallInfo fcinfo, GuardForm form, GuardRequest *guard,
 			   GuardTerms *terms)
 {
-	Utf8 name = arg_word(fcinfo, ARG_NAME, "name");
+	LockName name = {utf8_from_cstring(SCOPE_GUARD),
+					 arg_word(fcinfo, ARG_NAME, "name")};
 	LockName legacy;
 	LOCKTAG legacy_tag;
 
@@ -76,11 +77,12 @@ read_arguments(FunctionCallInfo fcinfo, GuardForm form, GuardRequest *guard,
 	terms->statement_timeout =
 		arg_setting(fcinfo, ARG_STATEMENT_TIMEOUT, 0, "statement_timeout_ms");
 
-	request_one(&guard->request, guard->steps, SCOPE_GUARD, name,
-				MODE_EXCLUSIVE, terms->session,
-				arg_timeout(fcinfo, ARG_TIMEOUT,
-							form == FORM_TRY ? 0 : FOREVER));
-	terms->tag = guard->steps[0].tag;
+	terms->tag = tag_from_key(name_key(&name));
+
+	request_init(&guard->request, name.scope, guard->steps, terms->session,
+				 arg_timeout(fcinfo, ARG_TIMEOUT,
+							 form == FORM_TRY ? 0 : FOREVER));
+	request_add(&guard->request, &name, terms->tag, MODE_EXCLUSIVE, false);
 
 	/* Last and exclusively, or waiters would keep it from the holder's tool. */
 	if (arg_legacy(fcinfo, guard->commits ? ARG_SESSION : ARG_LEGACY, &legacy,
@@ -150,10 +152,7 @@ warn_if_in_the_way(GuardRequest *guard)
 				errhint("Roll back before you try again."));
 }
 
-/*
- * Two ways to have the guard and none of its protection.  Its name is left out:
- * one that the client's encoding lacks would fail a call that holds.
- */
+/* Two ways to have the guard and none of its protection. */
 static void
 warn_of_mistakes(const GuardRequest *guard)
 {
@@ -178,6 +177,23 @@ warn_of_mistakes(const GuardRequest *guard)
 			errdetail(
 				"The transaction may not see what the last holder has done."),
 			errhint("Use READ COMMITTED, or take the guard before BEGIN."));
+}
+
+/*
+ * A call that holds must not fail.  ereport would serve a pending cancel, and
+ * raise over any of the user's text that the client's encoding lacks.  So the
+ * warnings have neither the guard's name nor a context.
+ */
+static void
+warn_without_failing(const GuardRequest *guard)
+{
+	ErrorContextCallback *context = error_context_stack;
+
+	HOLD_INTERRUPTS();
+	error_context_stack = NULL;
+	warn_of_mistakes(guard);
+	error_context_stack = context;
+	RESUME_INTERRUPTS();
 }
 
 static bool
@@ -217,10 +233,7 @@ take_guard(FunctionCallInfo fcinfo, GuardForm form)
 
 	guard_settings_apply(&terms);
 
-	/* ereport would serve a pending cancel, and fail a call that holds. */
-	HOLD_INTERRUPTS();
-	warn_of_mistakes(&guard);
-	RESUME_INTERRUPTS();
+	warn_without_failing(&guard);
 	return true;
 }
 

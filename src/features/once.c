@@ -5,6 +5,9 @@
  * A claim is a lock on the step and a row in coord_steps, and the two end
  * together: a commit keeps the row and a rollback does not.  Whoever gets the
  * lock next looks at the table again.
+ *
+ * A DBA's work on the table takes no such lock.  We wait for it in the same way
+ * all the same, so that the call's one deadline covers it.
  */
 #include "postgres.h"
 
@@ -13,6 +16,7 @@
 #include "access/xact.h"
 #include "catalog/pg_type.h"
 #include "miscadmin.h"
+#include "storage/lmgr.h"
 #include "tcop/utility.h"
 #include "utils/acl.h"
 #include "utils/builtins.h"
@@ -24,6 +28,7 @@
 #include "core/report.h"
 #include "server/callsite.h"
 #include "server/catalog.h"
+#include "server/rowlock.h"
 
 static const TableShape shape = {"coord_steps", 3,
 								 (const Oid[]){TEXTOID, TIMESTAMPTZOID,
@@ -37,18 +42,104 @@ typedef enum StepState
 	STEP_CLAIMED_HERE, /* by the calling statement */
 } StepState;
 
-/* Keeps no lock on the table: one that waits must not hold up DDL. */
-static StepState
-look_up(Oid relid, Datum step)
+/* A call of coord_once. */
+typedef struct StepCall
 {
-	Relation table = catalog_open(relid, AccessShareLock, &shape);
-	StepState state;
+	Oid relid;
+	Datum step;
+	Utf8 name;
+	Duration timeout;
+	TimestampTz deadline;
+} StepCall;
+
+/* Take a lock in what is left of the call's time, or raise. */
+static Hold *
+take(const StepCall *call, const LockName *name, LockRef lock)
+{
+	Duration left = call->timeout;
+	Request request;
+	LockStep step;
+	Outcome outcome;
+
+	if (left != 0 && left != FOREVER)
+		left = Max(call->deadline - GetCurrentTimestamp(), 1);
+	request_init(&request, name->scope, &step, false, left);
+	request_add(&request, name, lock.tag, lock.mode, false);
+
+	outcome = acquire(&request);
+	if (outcome != OUTCOME_GRANTED)
+	{
+		request.timeout = call->timeout; /* for the message */
+		report_not_acquired(&request, outcome);
+	}
+	return step.hold;
+}
+
+static Hold *
+take_obstacle(const StepCall *call, LockRef lock)
+{
+	LockName name = {utf8_from_cstring(SCOPE_ONCE),
+					 utf8_from_cstring(shape.name)};
+
+	return take(call, &name, lock);
+}
+
+static void
+begin_scan(LatestScan *scan, Relation table, Datum step)
+{
 	ScanKeyData key;
+
+	ScanKeyInit(&key, 1, BTEqualStrategyNumber, F_TEXTEQ, step);
+	latest_begin(scan, table, "coord_steps_pkey", 1, &key);
+}
+
+/* In RowExclusiveLock mode, which also waits out DDL on the table's index. */
+static Relation
+open_steps(const StepCall *call)
+{
+	LockRef lock = {.mode = RowExclusiveLock};
+	Hold *awaited;
+	Relation table;
+
+	if (ConditionalLockRelationOid(call->relid, lock.mode))
+		return catalog_open(call->relid, NoLock, &shape);
+
+	SET_LOCKTAG_RELATION(lock.tag, MyDatabaseId, call->relid);
+	awaited = take_obstacle(call, lock);
+	table = catalog_open(call->relid, lock.mode, &shape);
+	holds_release(awaited);
+	return table;
+}
+
+/* The same, once no open transaction has inserted the step by hand. */
+static Relation
+open_without_inserter(const StepCall *call)
+{
+	for (;;)
+	{
+		Relation table = open_steps(call);
+		LatestScan scan;
+		TransactionId inserter;
+
+		begin_scan(&scan, table, call->step);
+		inserter = latest_find_inserter(&scan);
+		latest_end(&scan);
+		if (!TransactionIdIsValid(inserter))
+			return table;
+
+		table_close(table, RowExclusiveLock);
+		holds_release(take_obstacle(call, end_of_transaction(inserter)));
+	}
+}
+
+static StepState
+look_up(Relation table, Datum step)
+{
+	StepState state;
 	LatestScan scan;
 	HeapTuple tuple;
 
-	ScanKeyInit(&key, 1, BTEqualStrategyNumber, F_TEXTEQ, step);
-	latest_begin(&scan, table, "coord_steps_pkey", 1, &key);
+	begin_scan(&scan, table, step);
 	tuple = latest_next(&scan);
 
 	/* A statement's snapshot hides the rows that it has itself inserted. */
@@ -64,47 +155,47 @@ look_up(Oid relid, Datum step)
 		state = STEP_DONE_UNSEEN;
 
 	latest_end(&scan);
-	table_close(table, AccessShareLock);
 	return state;
 }
 
 static void
-record(Oid relid, Datum step)
+record(Relation table, Datum step)
 {
-	Relation table;
 	Datum values[] = {step, TimestampTzGetDatum(GetCurrentTimestamp()),
 					  CStringGetTextDatum(
 						  GetUserNameFromId(GetUserId(), false))};
 
 	PreventCommandIfReadOnly("coord_once()");
-	table = catalog_open(relid, RowExclusiveLock, &shape);
 	catalog_store(table, &shape, NULL, values);
-	table_close(table, NoLock);
 }
 
+/* Claim the step if it is open.  Only a claim keeps a lock on the table. */
 static StepState
-claim(Oid relid, Datum step, Utf8 name, Duration timeout)
+claim(const StepCall *call)
 {
-	Request request;
-	LockStep lock;
-	Outcome outcome;
-	StepState state;
+	LockName name = {utf8_from_cstring(SCOPE_ONCE), call->name};
+	Relation table = open_steps(call);
+	StepState state = look_up(table, call->step);
+	Hold *hold;
 
-	request_one(&request, &lock, SCOPE_ONCE, name, MODE_EXCLUSIVE, false,
-				timeout);
-	outcome = acquire(&request);
-	if (outcome != OUTCOME_GRANTED)
-		report_not_acquired(&request, outcome);
+	table_close(table, RowExclusiveLock);
+	if (state != STEP_OPEN)
+		return state;
 
-	state = look_up(relid, step);
+	hold = take(call, &name,
+				(LockRef){tag_from_key(name_key(&name)), MODE_EXCLUSIVE});
+	table = open_without_inserter(call);
+	state = look_up(table, call->step);
 	if (state == STEP_OPEN)
 	{
-		record(relid, step);
+		record(table, call->step);
+		table_close(table, NoLock);
 		return STEP_CLAIMED_HERE;
 	}
 
 	/* Let the other waiters learn the same before our transaction ends. */
-	holds_release(lock.hold);
+	table_close(table, RowExclusiveLock);
+	holds_release(hold);
 	return state;
 }
 
@@ -117,6 +208,7 @@ dbcoord_once(PG_FUNCTION_ARGS)
 	Duration timeout = arg_timeout(fcinfo, 1, FOREVER);
 	Oid relid = catalog_lookup(catalog_schema(fcinfo), shape.name);
 	AclResult allowed = pg_class_aclcheck(relid, GetUserId(), ACL_INSERT);
+	ResourceOwner owner = CurrentResourceOwner;
 	StepState state;
 
 	check_can_lock("a step");
@@ -129,16 +221,11 @@ dbcoord_once(PG_FUNCTION_ARGS)
 				errdetail("The step would be recorded before it is done."),
 				errhint("Call it after BEGIN, and do the step before COMMIT."));
 
-	state = look_up(relid, step);
-	if (state == STEP_OPEN)
-	{
-		ResourceOwner owner = CurrentResourceOwner;
-
-		/* For the release of the lock, and for the table's: see holds.c. */
-		CurrentResourceOwner = CurTransactionResourceOwner;
-		state = claim(relid, step, name, timeout);
-		CurrentResourceOwner = owner;
-	}
+	/* The locks must last as long as the row, and a cursor's end if it fails. */
+	CurrentResourceOwner = CurTransactionResourceOwner;
+	state = claim(&(StepCall){relid, step, name, timeout,
+							  deadline_after(GetCurrentTimestamp(), timeout)});
+	CurrentResourceOwner = owner;
 
 	if (state == STEP_DONE_UNSEEN && IsolationUsesXactSnapshot())
 		ereport(
@@ -155,7 +242,13 @@ PG_FUNCTION_INFO_V1(dbcoord_step_done);
 Datum
 dbcoord_step_done(PG_FUNCTION_ARGS)
 {
+	Relation table;
+	StepState state;
+
 	(void) arg_word(fcinfo, 0, "step");
-	PG_RETURN_BOOL(look_up(catalog_lookup(catalog_schema(fcinfo), shape.name),
-						   PointerGetDatum(PG_GETARG_TEXT_PP(0))) == STEP_DONE);
+	table = catalog_open(catalog_lookup(catalog_schema(fcinfo), shape.name),
+						 AccessShareLock, &shape);
+	state = look_up(table, PointerGetDatum(PG_GETARG_TEXT_PP(0)));
+	table_close(table, AccessShareLock);
+	PG_RETURN_BOOL(state == STEP_DONE);
 }

@@ -179,6 +179,21 @@ latest_visible_to(LatestScan *scan, Snapshot snapshot)
 										  snapshot);
 }
 
+/* In place of latest_next: another's open transaction that has added a row. */
+TransactionId
+latest_find_inserter(LatestScan *scan)
+{
+	SnapshotData dirty;
+
+	InitDirtySnapshot(dirty);
+	while (systable_getnext(scan->scan) != NULL)
+	{
+		if (latest_visible_to(scan, &dirty) && TransactionIdIsValid(dirty.xmin))
+			return dirty.xmin;
+	}
+	return InvalidTransactionId;
+}
+
 void
 latest_end(LatestScan *scan)
 {

@@ -37,6 +37,7 @@ extern void latest_begin(LatestScan *scan, Relation table, const char *index,
 						 int nkeys, ScanKey keys);
 extern HeapTuple latest_next(LatestScan *scan);
 extern bool latest_visible_to(LatestScan *scan, Snapshot snapshot);
+extern TransactionId latest_find_inserter(LatestScan *scan);
 extern void latest_end(LatestScan *scan);
 extern bool latest_has_version(Relation table, ItemPointer tid);
 

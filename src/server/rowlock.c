@@ -46,8 +46,11 @@ read_xmax(Relation table, ItemPointer tid)
 	return xmax;
 }
 
-/* As in XactLockTableWait: a finished subtransaction has given up its lock. */
-static LockRef
+/*
+ * The lock that is granted when a transaction has ended.  As in
+ * XactLockTableWait, a finished subtransaction has given up its own.
+ */
+LockRef
 end_of_transaction(TransactionId xid)
 {
 	LockRef lock = {.mode = ShareLock};

@@ -18,6 +18,7 @@ typedef struct RowUsers
 	LockRef end_of_other; /* if others: granted when one of them has ended */
 } RowUsers;
 
+extern LockRef end_of_transaction(TransactionId xid);
 extern RowUsers row_users(Relation table, ItemPointer tid);
 
 #endif /* DBCOORD_ROWLOCK_H */
