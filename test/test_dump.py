@@ -70,6 +70,23 @@ def test_the_owner_and_grants_on_the_steps(db, make_db, roles, tmp_path):
     stored.verify(third.connect(owner), third.connect(app))
 
 
+def test_the_owner_restores_a_dedicated_schema_and_stored_settings(db, make_db, roles, tmp_path):
+    owner, dump, target = roles[0], tmp_path / "dump", make_db(f"OWNER {roles[0]}")
+    for database in db, target:
+        database.admin.run("""CREATE SCHEMA coord; GRANT USAGE ON SCHEMA coord TO PUBLIC;
+                              ALTER EXTENSION dbcoord SET SCHEMA coord""")
+    db.admin.run(f"GRANT EXECUTE ON FUNCTION coord.coord_stats_reset TO {roles[1]}")
+    db.connect(owner).run("""SELECT coord.coord_once('seed');
+        CREATE FUNCTION f() RETURNS int SET dbcoord.default_timeout = '1s' RETURN 1""")
+    db.server.run("pg_dump", "-Fc", "-f", dump, dbname=db.name, role=owner)
+
+    db.admin.run(f"ALTER ROLE {owner} SET session_preload_libraries = 'dbcoord'")
+    with pytest.raises(RuntimeError, match='(?s)"coord" already exists.*on restore: 1'):
+        db.server.run("pg_restore", "--no-privileges", "--no-owner", "-d", target.name, dump,
+                      role=owner)
+    assert target.admin.row("SELECT coord.coord_step_done('seed'), f()") == (True, 1)
+
+
 def test_the_owner_goes_back_to_a_backup(db, roles, tmp_path):
     owner, dump = db.connect(roles[0]), tmp_path / "dump"
     owner.run("INSERT INTO coord_steps VALUES ('before')")

@@ -426,6 +426,17 @@ def test_a_cursor_that_fails_later_keeps_its_fence(db):
     assert acquire(db.admin, "b") > token
 
 
+def test_the_owner_finds_a_fence_of_another_role_by_its_key(db):
+    owner, session = db.role(), db.connect(db.role())
+    db.admin.run(f"ALTER DATABASE {db.name} OWNER TO {owner}")
+    token = session.one("SELECT coord_lease_acquire('leader', 'billing', 'a', %s)", HOUR)
+    session.run("BEGIN")
+    check(session, token)
+    assert db.connect(owner).all("""SELECT pid, id FROM coord_locks
+        WHERE key = coord_key('dbcoord.lease_fence', 'leader:billing') AND granted
+          AND datname = current_database()""") == [(session.pid, None)]
+
+
 def test_a_takeover_between_a_checks_read_and_its_fence(db):
     """Between the two it looks up the lease's role, which a lock on pg_authid holds up."""
     token, checker = acquire(db.connect(db.role()), "a"), db.connect()
