@@ -106,7 +106,7 @@ def replicas_take_turns(connect: Connect, pool: ThreadPoolExecutor) -> None:
             replica.show("CREATE TABLE plans (name text)")
             replica.show("CREATE INDEX CONCURRENTLY ON plans (name)")
         replica.show("INSERT INTO plans SELECT unnest('{free,pro}'::text[])"
-                     " WHERE coord_once('seed')")
+                     " WHERE (SELECT coord_once('seed'))")
         replica.say("SELECT coord_migrate_release();", BOLD)
         replica.ask("SELECT coord_migrate_release()")
 
