@@ -16,6 +16,12 @@ OBJS = $(patsubst %.c,%.o,$(filter-out src/run/%,$(sort $(wildcard src/*.c src/*
 PG_CPPFLAGS = -Isrc
 SHLIB_LINK = -Wl,--version-script=src/exports.map -lrt -lm
 
+# A lock passes through many small functions, which run cold after a context
+# switch.  Where the toolchain can, inline them and call the server directly.
+TUNING = -flto=auto -fno-plt
+PG_CFLAGS = $(shell echo 'int main(void) { return 0; }' | \
+	$(CC) $(TUNING) -x c - -o /dev/null 2>/dev/null && echo $(TUNING))
+
 # PGXS's PROGRAM cannot go with MODULE_big, since both would link OBJS.
 SCRIPTS_built = dbcoord-run
 RUN_OBJS = $(patsubst %.c,%.o,$(sort $(wildcard src/run/*.c)))
