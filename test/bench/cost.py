@@ -2,7 +2,8 @@
 
 from functools import partial
 
-from measure import Result, connect, interleave, loop, one_core, pgbench, seconds
+from measure import (Result, announced, connect, interleave, loop, one_core, pgbench,
+                     pgbench_by_turns, seconds)
 
 OURS = "coord_lock('account', {})"
 STOCK = "pg_advisory_xact_lock(hashtextextended('account:' || {}, 0))"
@@ -50,10 +51,11 @@ def in_server(server):
                  at_most=1.15)
 
 
-def throughput(server, name, scripts, clients=1, rounds=31, **target):
-    return Result(name, "/s", *interleave(name[:50], rounds, *(
-        partial(pgbench, server, VARIABLES + script, clients, args=DEFINE)
-        for script in scripts)), **target)
+def throughput(server, name, scripts, clients=1, rounds=15, **target):
+    scripts = [VARIABLES + script for script in scripts]
+    figures = [pgbench_by_turns(server, scripts, clients, 4, DEFINE)
+               for _ in announced(name[:50], rounds)]
+    return Result(name, "/s", *zip(*figures), **target)
 
 
 def over_the_wire(server):
@@ -63,6 +65,7 @@ def over_the_wire(server):
                          at_least=0.95)
     yield throughput(server, "One lock over the wire, 4 clients, beside stock", single, 4,
                      at_least=0.95)
+    yield throughput(server, "The noise in that: stock beside stock", [single[1]] * 2, 4)
     with one_core(server):
         yield throughput(server, "Three levels, beside three stock calls in one statement",
                          [f"SELECT {OUR_TREE}", f"SELECT {', '.join(STOCK_TREE)}"], at_least=0.95)

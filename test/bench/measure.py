@@ -3,12 +3,16 @@
 import contextlib
 import os
 import re
+import signal
 import statistics
+import subprocess
 import sys
 import time
 from dataclasses import dataclass
 
 import psycopg
+
+SLICE = 0.02  # Seconds. A shared machine's speed changes many times a second.
 
 
 @dataclass
@@ -43,12 +47,17 @@ def progress(text):
     print(f"\r{text:<70}", end="" if sys.stderr.isatty() else "\n", file=sys.stderr, flush=True)
 
 
-def interleave(name, rounds, *contenders):
-    """Call each contender once a round, in alternating order. Returns a list for each."""
-    figures = [[] for _ in contenders]
+def announced(name, rounds):
     for number in range(rounds):
         if sys.stderr.isatty() or number == 0:
             progress(f"{name}: round {number + 1} of {rounds}")
+        yield number
+
+
+def interleave(name, rounds, *contenders):
+    """Call each contender once a round, in alternating order. Returns a list for each."""
+    figures = [[] for _ in contenders]
+    for number in announced(name, rounds):
         turns = list(zip(contenders, figures))
         for contender, own in reversed(turns) if number % 2 else turns:
             own.append(contender())
@@ -83,11 +92,51 @@ def loop(statement, count):
     return f"DO $$ BEGIN FOR i IN 1..{count} LOOP {statement}; COMMIT; END LOOP; END $$"
 
 
+def pgbench_options(clients, duration):
+    return ["-n", "-M", "prepared", "-f", "-", "-T", str(duration),
+            "-c", str(clients), "-j", str(min(clients, 2))]
+
+
 def pgbench(server, script, clients=1, duration=1, args=()):
     """Transactions a second, with prepared statements."""
-    output = server.run("pgbench", "-n", "-M", "prepared", "-f", "-", "-T", str(duration),
-                        "-c", str(clients), "-j", str(min(clients, 2)), *args, input=script)
+    output = server.run("pgbench", *pgbench_options(clients, duration), *args, input=script)
     return float(re.search(r"^tps = ([\d.]+)", output, re.M)[1])
+
+
+@contextlib.contextmanager
+def paused_pgbench(server, script, options):
+    with subprocess.Popen([server.program("pgbench"), *options], env=server.env(), text=True,
+                          stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        try:
+            process.send_signal(signal.SIGSTOP)
+            with process.stdin:
+                process.stdin.write(script)
+            yield process
+        finally:
+            process.kill()
+
+
+def pgbench_by_turns(server, scripts, clients, duration, args=()):
+    """Each script's transactions a second, from pgbenches that run a slice at a time.
+
+    A transaction in flight runs on into the next one's slice, so it must be far shorter.
+    """
+    options = [*pgbench_options(clients, duration), *args]
+    with contextlib.ExitStack() as stack:
+        ran = {stack.enter_context(paused_pgbench(server, script, options)): 0
+               for script in scripts}
+        while running := [process for process in ran if process.poll() is None]:
+            for process in running:
+                started = time.perf_counter()
+                process.send_signal(signal.SIGCONT)
+                time.sleep(SLICE)
+                process.send_signal(signal.SIGSTOP)
+                ran[process] += time.perf_counter() - started
+
+        if any(process.returncode != 0 for process in ran):
+            raise RuntimeError("pgbench failed")
+        return [int(re.search(r"processed: (\d+)", process.stdout.read())[1]) / elapsed
+                for process, elapsed in ran.items()]
 
 
 def percentile(values, percent):

@@ -61,6 +61,6 @@ def views(server):
     for locks in (500, 5000):
         with holders(server, 10, locks // 10):
             yield Result(f"Reading coord_locks at {locks:,} locks, beside pg_locks", "ms",
-                         *interleave("views", 3, *(
+                         *interleave("views", 9, *(
                              lambda view=view: 1000 / pgbench(server, f"SELECT * FROM {view}")
                              for view in ("coord_locks", "pg_locks"))), at_most=3)
