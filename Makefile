@@ -16,8 +16,8 @@ OBJS = $(patsubst %.c,%.o,$(filter-out src/run/%,$(sort $(wildcard src/*.c src/*
 PG_CPPFLAGS = -Isrc
 SHLIB_LINK = -Wl,--version-script=src/exports.map -lrt -lm
 
-# A lock passes through many small functions, which run cold after a context
-# switch.  Where the toolchain can, inline them and call the server directly.
+# A lock's cost is spread over many small functions in several files.  Where
+# the toolchain can, inline them and call the server without the PLT.
 TUNING = -flto=auto -fno-plt
 PG_CFLAGS = $(shell echo 'int main(void) { return 0; }' | \
 	$(CC) $(TUNING) -x c - -o /dev/null 2>/dev/null && echo $(TUNING))
