@@ -1,7 +1,7 @@
 # The PGXS build.  Goals for working on dbcoord (demo, test, ...) are in
 # tools/dev.mk; they install what they need, so they must not need pg_config.
 
-VERSION_STRING = 1.1.0
+VERSION_STRING = 1.2.0
 PG_CONFIG ?= pg_config
 
 include tools/dev.mk
@@ -11,6 +11,7 @@ ifeq ($(filter $(DEV_GOALS),$(MAKECMDGOALS)),)
 EXTENSION = dbcoord
 MODULE_big = dbcoord
 DATA = $(wildcard sql/dbcoord--*.sql)
+DATA_built = dbcoord--1.1--1.2.sql
 OBJS = $(patsubst %.c,%.o,$(filter-out src/run/%,$(sort $(wildcard src/*.c src/*/*.c))))
 
 PG_CPPFLAGS = -Isrc
@@ -47,6 +48,9 @@ endif
 include $(PGXS)
 
 $(OBJS): $(wildcard src/*/*.h)
+
+dbcoord--1.1--1.2.sql: $(sort $(wildcard sql/1.2/*.sql))
+	cat $^ > $@
 
 # Any role may load what is in $libdir/plugins.  This must be a link and not a
 # copy: the server knows a library by its inode, and would load a copy as well.

@@ -8,7 +8,7 @@
 
 DO $install$
 DECLARE
-    version CONSTANT pg_catalog.text := '1.1';
+    version CONSTANT pg_catalog.text := '1.2';
     schema CONSTANT pg_catalog.text := pg_catalog.quote_ident(pg_catalog.current_schema());
     callers_path CONSTANT pg_catalog.text := pg_catalog.current_setting('search_path');
     installed pg_catalog.text := '0';
@@ -1144,166 +1144,8 @@ BEGIN
     END LOOP;
 END $$;
 
-CREATE OR REPLACE PROCEDURE @schema@.coord_backfill(
-    relation regclass, assignments text, condition text DEFAULT 'true',
-    batch_ms double precision DEFAULT 100, pause_ms double precision DEFAULT 0)
-LANGUAGE plpgsql AS $$
-DECLARE
-    key         pg_catalog.text;  -- its columns, in a list
-    key_desc    pg_catalog.text;
-    key_literal pg_catalog.text;  -- an expression that writes a row's key as SQL
-    key_reset   pg_catalog.text;
-    operators   pg_catalog.text;  -- the schema that has its comparisons, and a dot
-    find        pg_catalog.text;  -- these two are formats
-    change      pg_catalog.text;
-    low         pg_catalog.text;  -- a batch is from this key, and up to the next
-    high        pg_catalog.text;
-    last        pg_catalog.text;
-    size        bigint := 1;
-    updated     bigint := 0;
-    total       bigint := 0;
-    began       pg_catalog.timestamptz;
-    speed       double precision; -- how many times it would have fitted its time
-    reported    pg_catalog.timestamptz := pg_catalog.clock_timestamp();
-BEGIN
-    IF pg_catalog.num_nulls(relation, assignments, condition, batch_ms, pause_ms)
-       OPERATOR(pg_catalog.>) 0 THEN
-        RAISE null_value_not_allowed USING MESSAGE = 'no argument of coord_backfill may be null';
-    END IF;
-    IF batch_ms OPERATOR(pg_catalog.<=) 0 OR batch_ms OPERATOR(pg_catalog.>) 1e9
-       OR pause_ms OPERATOR(pg_catalog.<) 0 OR pause_ms OPERATOR(pg_catalog.>) 1e9 THEN
-        RAISE invalid_parameter_value USING
-            MESSAGE = 'batch_ms must be more than 0, pause_ms at least 0, and both at most 1e9';
-    END IF;
-
-    SELECT pg_catalog.string_agg(c.name, ', ' ORDER BY k.n),
-           pg_catalog.string_agg(pg_catalog.format('%s DESC', c.name), ', ' ORDER BY k.n),
-           pg_catalog.string_agg(
-               pg_catalog.format('pg_catalog.format(''%%L::%%s'', %s, %L)', c.name,
-                                 pg_catalog.format_type(a.atttypid, a.atttypmod)),
-               ', ' ORDER BY k.n),
-           pg_catalog.string_agg(pg_catalog.format('%s = DEFAULT', c.name), ', '),
-           CASE WHEN pg_catalog.count(DISTINCT o.opcnamespace) OPERATOR(pg_catalog.=) 1
-                THEN pg_catalog.min(
-                    pg_catalog.format('%s.', o.opcnamespace::pg_catalog.regnamespace))
-                ELSE '' END
-    INTO key, key_desc, key_literal, key_reset, operators
-    FROM pg_catalog.pg_index i,
-         ROWS FROM (pg_catalog.unnest(i.indkey), pg_catalog.unnest(i.indclass))
-             WITH ORDINALITY AS k (attnum, opclass, n),
-         pg_catalog.pg_attribute a, pg_catalog.pg_opclass o,
-         pg_catalog.quote_ident(a.attname::pg_catalog.text) AS c (name)
-    WHERE i.indrelid OPERATOR(pg_catalog.=) relation AND i.indisprimary
-      AND a.attrelid OPERATOR(pg_catalog.=) relation AND a.attnum OPERATOR(pg_catalog.=) k.attnum
-      AND o.oid OPERATOR(pg_catalog.=) k.opclass;
-    IF key IS NULL THEN
-        RAISE object_not_in_prerequisite_state USING
-            MESSAGE = pg_catalog.format('table %s has no primary key', relation),
-            DETAIL = 'coord_backfill goes along the primary key.';
-    END IF;
-
-    -- Check the text and the privileges first.  A line break ends a comment.
-    EXECUTE pg_catalog.format(E'EXPLAIN UPDATE %s SET %s\nWHERE (%s\n)',
-                              relation, assignments, condition);
-    BEGIN
-        EXECUTE pg_catalog.format(E'EXPLAIN UPDATE %s SET %s, %s\n',
-                                  relation, key_reset, assignments);
-    EXCEPTION
-        WHEN syntax_error THEN
-            RAISE feature_not_supported USING
-                MESSAGE = 'coord_backfill cannot change the primary key',
-                DETAIL = 'A row could then be updated twice.';
-        WHEN insufficient_privilege THEN
-            NULL;
-    END;
-
-    find := 'SELECT pg_catalog.concat_ws('', '', %1$s) FROM (SELECT %2$s FROM %3$s
-             WHERE (%2$s) OPERATOR(%4$s%5$s) (%6$s) AND (%2$s) OPERATOR(%4$s<=) (%7$s)
-             AND (%8$s
-             ) ORDER BY %2$s OFFSET %9$s LIMIT 1) AS bound';
-    change := 'UPDATE %1$s SET %2$s
-               WHERE (%3$s) OPERATOR(%4$s>=) (%5$s) AND (%3$s) OPERATOR(%4$s%6$s) (%7$s)
-               AND (%8$s
-               )';
-
-    LOOP
-        -- Keys must be written exactly, in settings that the update does not see.
-        COMMIT;
-        PERFORM pg_catalog.set_config('lock_timeout', '0', true),
-                pg_catalog.set_config('extra_float_digits', '3', true),
-                pg_catalog.set_config('datestyle', 'ISO', true);
-
-        -- Like one UPDATE, it leaves out rows that are added at the end meanwhile.
-        IF last IS NULL THEN
-            EXECUTE pg_catalog.format(
-                'SELECT (SELECT %1$s FROM (SELECT %2$s FROM %3$s ORDER BY %2$s LIMIT 1) AS bound),
-                        (SELECT %1$s FROM (SELECT %2$s FROM %3$s ORDER BY %4$s LIMIT 1) AS bound)',
-                pg_catalog.format('pg_catalog.concat_ws('', '', %s)', key_literal),
-                key, relation, key_desc)
-            INTO low, last;
-            EXIT WHEN last IS NULL;
-        END IF;
-
-        -- Pass finished rows while no lock is held, and not with ever larger batches.
-        IF updated OPERATOR(pg_catalog.=) 0 THEN
-            EXECUTE pg_catalog.format(find, key_literal, key, relation, operators, '>=', low, last,
-                                      condition, 0)
-            INTO low;
-            EXIT WHEN low IS NULL;
-        END IF;
-        EXECUTE pg_catalog.format(find, key_literal, key, relation, operators, '>', low, last,
-                                  'true', size OPERATOR(pg_catalog.-) 1)
-        INTO high;
-
-        -- While a batch waits for a row, others wait for the rows that it has.  So
-        -- it soon gives up and is halved, and only a single row is waited for.
-        COMMIT;
-        SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
-        PERFORM pg_catalog.set_config('lock_timeout',
-            CASE WHEN size OPERATOR(pg_catalog.=) 1 THEN '0'
-                 ELSE pg_catalog.ceil(batch_ms OPERATOR(pg_catalog./) 4)::pg_catalog.text
-            END, true);
-        began := pg_catalog.clock_timestamp();
-        BEGIN
-            EXECUTE pg_catalog.format(change, relation, assignments, key, operators, low,
-                                      CASE WHEN high IS NULL THEN '<=' ELSE '<' END,
-                                      COALESCE(high, last), condition);
-            GET DIAGNOSTICS updated = ROW_COUNT;
-        EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
-            IF size OPERATOR(pg_catalog.=) 1 THEN
-                RAISE;
-            END IF;
-            size := size OPERATOR(pg_catalog./) 2;
-            CONTINUE;
-        END;
-        COMMIT;
-
-        total := total OPERATOR(pg_catalog.+) updated;
-        EXIT WHEN high IS NULL;
-        low := high;
-
-        -- Grow only as far as the rows that were really updated have shown to be safe.
-        speed := batch_ms OPERATOR(pg_catalog./) GREATEST(0.001, pg_catalog.date_part('epoch',
-            pg_catalog.clock_timestamp() OPERATOR(pg_catalog.-) began) OPERATOR(pg_catalog.*) 1250);
-        size := CASE WHEN speed OPERATOR(pg_catalog.<) 1
-                     THEN GREATEST(1, size OPERATOR(pg_catalog.*) speed)
-                     ELSE GREATEST(size, LEAST(size OPERATOR(pg_catalog.*) 2,
-                                               updated OPERATOR(pg_catalog.*) speed)) END;
-
-        IF (pg_catalog.clock_timestamp() OPERATOR(pg_catalog.-) reported)
-           OPERATOR(pg_catalog.>) '5 s' THEN
-            RAISE NOTICE 'backfill of % has updated % rows, and is at key (%)',
-                relation, total, low;
-            reported := pg_catalog.clock_timestamp();
-        END IF;
-        PERFORM pg_catalog.pg_sleep(pause_ms OPERATOR(pg_catalog./) 1000);
-    END LOOP;
-    COMMIT;
-    RAISE NOTICE 'backfill of % has updated % rows, and is done', relation, total;
-END $$;
-
 --
--- Steps and schedules
+-- Steps
 --
 -- The statement that claims one is told so for each of its rows.  It is the only statement that
 -- cannot see its own transaction's claim.  Only a STABLE function has the caller's snapshot, but
@@ -1315,12 +1157,6 @@ CREATE TABLE IF NOT EXISTS @schema@.coord_steps (
     step    text COLLATE "C" CONSTRAINT coord_steps_pkey PRIMARY KEY,
     done_at timestamptz NOT NULL DEFAULT pg_catalog.clock_timestamp(),
     done_by text NOT NULL DEFAULT CURRENT_USER
-);
-CREATE TABLE IF NOT EXISTS @schema@.coord_schedules (
-    name         text COLLATE pg_catalog."C" CONSTRAINT coord_schedules_pkey PRIMARY KEY,
-    period_start timestamptz NOT NULL,
-    run_at       timestamptz NOT NULL DEFAULT pg_catalog.clock_timestamp(),
-    run_by       text NOT NULL DEFAULT CURRENT_USER
 );
 
 -- Whether this transaction has made that claim; "made" adds it.
@@ -1381,6 +1217,19 @@ END $$;
 
 CREATE OR REPLACE FUNCTION @schema@.coord_once(step text, timeout_ms double precision DEFAULT -1) RETURNS boolean
 LANGUAGE sql RETURN @schema@.coord_claim_step(@schema@.coord_open_step(step), timeout_ms);
+
+--
+-- Schedules
+--
+-- They are claimed as steps are.
+--
+
+CREATE TABLE IF NOT EXISTS @schema@.coord_schedules (
+    name         text COLLATE pg_catalog."C" CONSTRAINT coord_schedules_pkey PRIMARY KEY,
+    period_start timestamptz NOT NULL,
+    run_at       timestamptz NOT NULL DEFAULT pg_catalog.clock_timestamp(),
+    run_by       text NOT NULL DEFAULT CURRENT_USER
+);
 
 -- A SECURITY DEFINER function cannot ask who called it.  A value of this type is proof of that.
 DO $$ BEGIN
@@ -1710,6 +1559,168 @@ CREATE OR REPLACE FUNCTION @schema@.coord_lease_check(token bigint) RETURNS bool
 LANGUAGE sql RETURN @schema@.coord_use_token(CURRENT_USER, 'check', token);
 
 --
+-- Backfills
+--
+
+CREATE OR REPLACE PROCEDURE @schema@.coord_backfill(
+    relation regclass, assignments text, condition text DEFAULT 'true',
+    batch_ms double precision DEFAULT 100, pause_ms double precision DEFAULT 0)
+LANGUAGE plpgsql AS $$
+DECLARE
+    key         pg_catalog.text;  -- its columns, in a list
+    key_desc    pg_catalog.text;
+    key_literal pg_catalog.text;  -- an expression that writes a row's key as SQL
+    key_reset   pg_catalog.text;
+    operators   pg_catalog.text;  -- the schema that has its comparisons, and a dot
+    find        pg_catalog.text;  -- these two are formats
+    change      pg_catalog.text;
+    low         pg_catalog.text;  -- a batch is from this key, and up to the next
+    high        pg_catalog.text;
+    last        pg_catalog.text;
+    size        bigint := 1;
+    updated     bigint := 0;
+    total       bigint := 0;
+    began       pg_catalog.timestamptz;
+    speed       double precision; -- how many times it would have fitted its time
+    reported    pg_catalog.timestamptz := pg_catalog.clock_timestamp();
+BEGIN
+    IF pg_catalog.num_nulls(relation, assignments, condition, batch_ms, pause_ms)
+       OPERATOR(pg_catalog.>) 0 THEN
+        RAISE null_value_not_allowed USING MESSAGE = 'no argument of coord_backfill may be null';
+    END IF;
+    IF batch_ms OPERATOR(pg_catalog.<=) 0 OR batch_ms OPERATOR(pg_catalog.>) 1e9
+       OR pause_ms OPERATOR(pg_catalog.<) 0 OR pause_ms OPERATOR(pg_catalog.>) 1e9 THEN
+        RAISE invalid_parameter_value USING
+            MESSAGE = 'batch_ms must be more than 0, pause_ms at least 0, and both at most 1e9';
+    END IF;
+
+    SELECT pg_catalog.string_agg(c.name, ', ' ORDER BY k.n),
+           pg_catalog.string_agg(pg_catalog.format('%s DESC', c.name), ', ' ORDER BY k.n),
+           pg_catalog.string_agg(
+               pg_catalog.format('pg_catalog.format(''%%L::%%s'', %s, %L)', c.name,
+                                 pg_catalog.format_type(a.atttypid, a.atttypmod)),
+               ', ' ORDER BY k.n),
+           pg_catalog.string_agg(pg_catalog.format('%s = DEFAULT', c.name), ', '),
+           CASE WHEN pg_catalog.count(DISTINCT o.opcnamespace) OPERATOR(pg_catalog.=) 1
+                THEN pg_catalog.min(
+                    pg_catalog.format('%s.', o.opcnamespace::pg_catalog.regnamespace))
+                ELSE '' END
+    INTO key, key_desc, key_literal, key_reset, operators
+    FROM pg_catalog.pg_index i,
+         ROWS FROM (pg_catalog.unnest(i.indkey), pg_catalog.unnest(i.indclass))
+             WITH ORDINALITY AS k (attnum, opclass, n),
+         pg_catalog.pg_attribute a, pg_catalog.pg_opclass o,
+         pg_catalog.quote_ident(a.attname::pg_catalog.text) AS c (name)
+    WHERE i.indrelid OPERATOR(pg_catalog.=) relation AND i.indisprimary
+      AND a.attrelid OPERATOR(pg_catalog.=) relation AND a.attnum OPERATOR(pg_catalog.=) k.attnum
+      AND o.oid OPERATOR(pg_catalog.=) k.opclass;
+    IF key IS NULL THEN
+        RAISE object_not_in_prerequisite_state USING
+            MESSAGE = pg_catalog.format('table %s has no primary key', relation),
+            DETAIL = 'coord_backfill goes along the primary key.';
+    END IF;
+
+    -- Check the text and the privileges first.  A line break ends a comment.
+    EXECUTE pg_catalog.format(E'EXPLAIN UPDATE %s SET %s\nWHERE (%s\n)',
+                              relation, assignments, condition);
+    BEGIN
+        EXECUTE pg_catalog.format(E'EXPLAIN UPDATE %s SET %s, %s\n',
+                                  relation, key_reset, assignments);
+    EXCEPTION
+        WHEN syntax_error THEN
+            RAISE feature_not_supported USING
+                MESSAGE = 'coord_backfill cannot change the primary key',
+                DETAIL = 'A row could then be updated twice.';
+        WHEN insufficient_privilege THEN
+            NULL;
+    END;
+
+    find := 'SELECT pg_catalog.concat_ws('', '', %1$s) FROM (SELECT %2$s FROM %3$s
+             WHERE (%2$s) OPERATOR(%4$s%5$s) (%6$s) AND (%2$s) OPERATOR(%4$s<=) (%7$s)
+             AND (%8$s
+             ) ORDER BY %2$s OFFSET %9$s LIMIT 1) AS bound';
+    change := 'UPDATE %1$s SET %2$s
+               WHERE (%3$s) OPERATOR(%4$s>=) (%5$s) AND (%3$s) OPERATOR(%4$s%6$s) (%7$s)
+               AND (%8$s
+               )';
+
+    LOOP
+        -- Keys must be written exactly, in settings that the update does not see.
+        COMMIT;
+        PERFORM pg_catalog.set_config('lock_timeout', '0', true),
+                pg_catalog.set_config('extra_float_digits', '3', true),
+                pg_catalog.set_config('datestyle', 'ISO', true);
+
+        -- Like one UPDATE, it leaves out rows that are added at the end meanwhile.
+        IF last IS NULL THEN
+            EXECUTE pg_catalog.format(
+                'SELECT (SELECT %1$s FROM (SELECT %2$s FROM %3$s ORDER BY %2$s LIMIT 1) AS bound),
+                        (SELECT %1$s FROM (SELECT %2$s FROM %3$s ORDER BY %4$s LIMIT 1) AS bound)',
+                pg_catalog.format('pg_catalog.concat_ws('', '', %s)', key_literal),
+                key, relation, key_desc)
+            INTO low, last;
+            EXIT WHEN last IS NULL;
+        END IF;
+
+        -- Pass finished rows while no lock is held, and not with ever larger batches.
+        IF updated OPERATOR(pg_catalog.=) 0 THEN
+            EXECUTE pg_catalog.format(find, key_literal, key, relation, operators, '>=', low, last,
+                                      condition, 0)
+            INTO low;
+            EXIT WHEN low IS NULL;
+        END IF;
+        EXECUTE pg_catalog.format(find, key_literal, key, relation, operators, '>', low, last,
+                                  'true', size OPERATOR(pg_catalog.-) 1)
+        INTO high;
+
+        -- While a batch waits for a row, others wait for the rows that it has.  So
+        -- it soon gives up and is halved, and only a single row is waited for.
+        COMMIT;
+        SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+        PERFORM pg_catalog.set_config('lock_timeout',
+            CASE WHEN size OPERATOR(pg_catalog.=) 1 THEN '0'
+                 ELSE pg_catalog.ceil(batch_ms OPERATOR(pg_catalog./) 4)::pg_catalog.text
+            END, true);
+        began := pg_catalog.clock_timestamp();
+        BEGIN
+            EXECUTE pg_catalog.format(change, relation, assignments, key, operators, low,
+                                      CASE WHEN high IS NULL THEN '<=' ELSE '<' END,
+                                      COALESCE(high, last), condition);
+            GET DIAGNOSTICS updated = ROW_COUNT;
+        EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
+            IF size OPERATOR(pg_catalog.=) 1 THEN
+                RAISE;
+            END IF;
+            size := size OPERATOR(pg_catalog./) 2;
+            CONTINUE;
+        END;
+        COMMIT;
+
+        total := total OPERATOR(pg_catalog.+) updated;
+        EXIT WHEN high IS NULL;
+        low := high;
+
+        -- Grow only as far as the rows that were really updated have shown to be safe.
+        speed := batch_ms OPERATOR(pg_catalog./) GREATEST(0.001, pg_catalog.date_part('epoch',
+            pg_catalog.clock_timestamp() OPERATOR(pg_catalog.-) began) OPERATOR(pg_catalog.*) 1250);
+        size := CASE WHEN speed OPERATOR(pg_catalog.<) 1
+                     THEN GREATEST(1, size OPERATOR(pg_catalog.*) speed)
+                     ELSE GREATEST(size, LEAST(size OPERATOR(pg_catalog.*) 2,
+                                               updated OPERATOR(pg_catalog.*) speed)) END;
+
+        IF (pg_catalog.clock_timestamp() OPERATOR(pg_catalog.-) reported)
+           OPERATOR(pg_catalog.>) '5 s' THEN
+            RAISE NOTICE 'backfill of % has updated % rows, and is at key (%)',
+                relation, total, low;
+            reported := pg_catalog.clock_timestamp();
+        END IF;
+        PERFORM pg_catalog.pg_sleep(pause_ms OPERATOR(pg_catalog./) 1000);
+    END LOOP;
+    COMMIT;
+    RAISE NOTICE 'backfill of % has updated % rows, and is done', relation, total;
+END $$;
+
+--
 -- Views
 --
 
@@ -1803,16 +1814,14 @@ COMMENT ON PROCEDURE @schema@.coord_migrate_acquire IS
 COMMENT ON FUNCTION @schema@.coord_migrate_release IS
     'release the migration guard, and bring back the earlier settings';
 COMMENT ON FUNCTION @schema@.coord_ddl IS 'run one statement paced, or raise 55P03';
-COMMENT ON PROCEDURE @schema@.coord_backfill IS
-    'update a table along its primary key, in batches that are each committed';
 COMMENT ON TABLE @schema@.coord_steps IS
     'steps recorded by coord_once; delete a row to have its step done again';
-COMMENT ON TABLE @schema@.coord_schedules IS
-    'the last period that coord_due gave out for each name; delete a row to make it due again';
 COMMENT ON FUNCTION @schema@.coord_step_done IS
     'whether the step is recorded; does not wait for one that is being done';
 COMMENT ON FUNCTION @schema@.coord_once IS
     'true to the one transaction that is to do the step';
+COMMENT ON TABLE @schema@.coord_schedules IS
+    'the last period that coord_due gave out for each name; delete a row to make it due again';
 COMMENT ON FUNCTION @schema@.coord_due
     IS 'true to one caller in each period, and false at once to all others';
 COMMENT ON SEQUENCE @schema@.coord_lease_tokens IS 'the source of fencing tokens';
@@ -1829,11 +1838,13 @@ COMMENT ON FUNCTION @schema@.coord_lease_release IS
     'give a lease up; returns whether it was live';
 COMMENT ON FUNCTION @schema@.coord_lease_check IS
     'raise if the lease is lost; else bar a takeover until this transaction ends';
+COMMENT ON PROCEDURE @schema@.coord_backfill IS
+    'update a table along its primary key, in batches that are each committed';
 COMMENT ON VIEW @schema@.coord_locks IS 'locks held or awaited now';
 COMMENT ON VIEW @schema@.coord_blockers IS
     'connections and prepared transactions at the root of a wait';
 
-CREATE OR REPLACE FUNCTION @schema@.coord_portable_version() RETURNS text LANGUAGE sql STABLE RETURN '1.1';
+CREATE OR REPLACE FUNCTION @schema@.coord_portable_version() RETURNS text LANGUAGE sql STABLE RETURN '1.2';
 
 $script$;
 BEGIN

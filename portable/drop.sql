@@ -76,7 +76,6 @@ DROP ROUTINE
     coord_migrate_release,
     coord_pass_autovacuum,
     coord_ddl,
-    coord_backfill,
     coord_claimed,
     coord_step_done,
     coord_open_step,
@@ -97,6 +96,7 @@ DROP ROUTINE
     coord_lease_renew,
     coord_lease_release,
     coord_lease_check,
+    coord_backfill,
     coord_folded_locks,
     coord_portable_version;
 DROP TABLE

@@ -10,8 +10,8 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 PORTABLE = CHECKOUT / "portable"
-SCRIPTS = "".join((CHECKOUT / "sql" / name).read_text()
-                  for name in ("dbcoord--1.0.sql", "dbcoord--1.0--1.1.sql"))
+SCRIPTS = "".join(path.read_text() for pattern in ("dbcoord--1.0.sql", "*--*--*", "1.2/*.sql")
+                  for path in sorted((CHECKOUT / "sql").glob(pattern)))
 STATEMENT = r"(?:--[^\n]*|'[^']*'|\$\$.*?\$\$|[^;])*;"
 CREATED = r"^CREATE (?:OR REPLACE )?(FUNCTION|PROCEDURE|TABLE|VIEW|SEQUENCE|DOMAIN) (coord_\w+)"
 RELATIONS = ("VIEW", "TABLE", "SEQUENCE")

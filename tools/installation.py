@@ -135,7 +135,7 @@ class Installation:
                     if not copy.exists() or copy.read_bytes() != source.read_bytes():
                         copy.parent.mkdir(parents=True, exist_ok=True)
                         shutil.copy(source, copy)
-        for pattern in ("src/**/*.[ch]", "expected/*", "test/specs/*"):
+        for pattern in ("src/**/*.[ch]", "sql/**/*.sql", "expected/*", "test/specs/*"):
             for removed in set(self.build_dir.glob(pattern)) - wanted:
                 removed.unlink()
 

@@ -272,5 +272,3 @@ BEGIN
         END IF;
     END LOOP;
 END $$;
-
--- Shared: CREATE PROCEDURE coord_backfill

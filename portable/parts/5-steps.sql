@@ -1,5 +1,5 @@
 --
--- Steps and schedules
+-- Steps
 --
 -- The statement that claims one is told so for each of its rows.  It is the only statement that
 -- cannot see its own transaction's claim.  Only a STABLE function has the caller's snapshot, but
@@ -8,7 +8,6 @@
 --
 
 -- Shared: CREATE TABLE coord_steps
--- Shared: CREATE TABLE coord_schedules
 
 -- Whether this transaction has made that claim; "made" adds it.
 CREATE FUNCTION coord_claimed(key bigint, made boolean) RETURNS boolean LANGUAGE plpgsql AS $$
@@ -68,74 +67,3 @@ END $$;
 
 CREATE FUNCTION coord_once(step text, timeout_ms double precision DEFAULT -1) RETURNS boolean
 LANGUAGE sql RETURN coord_claim_step(coord_open_step(step), timeout_ms);
-
--- A SECURITY DEFINER function cannot ask who called it.  A value of this type is proof of that.
-CREATE DOMAIN coord_caller AS name CHECK (VALUE = CURRENT_USER);
-
--- The schedule as the calling statement sees it.
-CREATE FUNCTION coord_last_period(name text) RETURNS coord_schedules
-LANGUAGE plpgsql STABLE SET search_path FROM CURRENT AS $$
-DECLARE
-    seen coord_schedules;
-    checked text COLLATE "C" := coord_word('name', name);
-BEGIN
-    SELECT * INTO seen FROM coord_schedules s WHERE s.name = checked;
-    seen.name := checked;
-    RETURN seen;
-END $$;
-
--- The right to insert is to be enough, also for a later period.
-CREATE FUNCTION coord_claim_period(
-    caller coord_caller, seen coord_schedules, every interval, origin timestamptz)
-RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT AS $$
-DECLARE
-    key bigint := coord_hash('dbcoord.schedule:' || seen.name);
-    length interval := make_interval(secs => date_part('epoch', coord_required('every', every)));
-    period timestamptz;
-BEGIN
-    IF date_trunc('month', every) <> '0' OR date_trunc('day', every) NOT BETWEEN '0' AND every
-       OR length NOT BETWEEN '1 us' AND '1000000000 s' THEN
-        RAISE invalid_parameter_value USING MESSAGE =
-            'every must be more than 0 and at most 31 years, with no months and no negative part';
-    ELSIF NOT isfinite(coord_required('origin', origin)) THEN
-        RAISE invalid_parameter_value USING MESSAGE = 'origin must be finite';
-    END IF;
-    PERFORM coord_require_primary('a schedule''s period');
-    IF has_table_privilege(caller, '@schema@.coord_schedules', 'INSERT') IS NOT TRUE THEN
-        RAISE insufficient_privilege USING MESSAGE = 'permission denied for table coord_schedules';
-    END IF;
-
-    -- Older minor releases get date_bin wrong before the origin, so count in exact microseconds.
-    SELECT now - make_interval(secs => ((extract(epoch FROM now) - extract(epoch FROM origin))
-                                        % seconds + seconds) % seconds)
-    INTO period
-    FROM extract(epoch FROM length) AS seconds,
-         LATERAL (SELECT clock_timestamp() + LEAST(length / 10, '5 s')) AS clock (now);
-    IF seen.period_start >= period THEN
-        RETURN false;
-    END IF;
-
-    BEGIN
-        IF pg_try_advisory_xact_lock(key) THEN
-            INSERT INTO coord_schedules AS s VALUES (seen.name, period, clock_timestamp(), caller)
-            ON CONFLICT ON CONSTRAINT coord_schedules_pkey DO UPDATE
-            SET period_start = period, run_at = excluded.run_at, run_by = caller
-            WHERE s.period_start < period;
-            IF FOUND THEN
-                RETURN coord_claimed(key, true);
-            END IF;
-        END IF;
-        RAISE SQLSTATE 'DC000';
-    EXCEPTION
-        WHEN SQLSTATE 'DC000' THEN
-        WHEN lock_not_available THEN
-            PERFORM coord_refuse('claim the period'::text, NULL::double precision,
-                                 'Table coord_schedules is in use'::text);
-    END;
-    RETURN coord_claimed(key, false);
-END $$;
-
-CREATE FUNCTION coord_due(
-    name text, every interval, origin timestamptz DEFAULT '2000-01-01 00:00+00')
-RETURNS boolean LANGUAGE sql
-RETURN coord_claim_period(CURRENT_USER, coord_last_period(name), every, origin);

@@ -29,7 +29,7 @@
  * under a running server makes a segment of its own and never reads the old one.
  */
 #ifndef SHMEM_LAYOUT
-#define SHMEM_LAYOUT 2
+#define SHMEM_LAYOUT 3
 #endif
 
 typedef struct Anchor

@@ -8,7 +8,8 @@ import pytest
 
 from installation import CHECKOUT, exclusively
 
-COMMITS = {"1.0": "c013cb6bbd379ecfe407f8fbf57690dd6ac927c0"}
+COMMITS = {"1.0": "c013cb6bbd379ecfe407f8fbf57690dd6ac927c0",
+           "1.1": "cff357460da5efdf773187381422870655d8dfa4"}
 
 
 def sources(version):

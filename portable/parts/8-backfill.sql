@@ -1,0 +1,5 @@
+--
+-- Backfills
+--
+
+-- Shared: CREATE PROCEDURE coord_backfill
