@@ -2,6 +2,11 @@
 -- tools/assemble.py makes this file.
 
 DO $$ BEGIN
+DROP TRIGGER changing ON coord_policy;
+DROP TRIGGER changed ON coord_policy;
+DROP TRIGGER changing ON coord_exclusive_keys;
+DROP TRIGGER changed ON coord_exclusive_keys;
+ALTER TABLE coord_lease_store DROP CONSTRAINT protected;
 DROP VIEW
     coord_leases,
     coord_locks,
@@ -97,6 +102,10 @@ DROP ROUTINE
     coord_lease_release,
     coord_lease_check,
     coord_backfill,
+    coord_check_triggers,
+    coord_check_writer,
+    coord_check_lease,
+    coord_setting_changed,
     coord_folded_locks,
     coord_portable_version;
 DROP TABLE

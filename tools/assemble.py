@@ -28,10 +28,11 @@ def qualified(sql: str, names: set[str]) -> str:
 
 
 def repeatable(sql: str) -> str:
-    sql = re.sub(r"^CREATE (FUNCTION|PROCEDURE|VIEW)", r"CREATE OR REPLACE \1", sql, flags=re.M)
+    sql = re.sub(r"^CREATE (FUNCTION|PROCEDURE|VIEW|TRIGGER)", r"CREATE OR REPLACE \1", sql,
+                 flags=re.M)
     sql = re.sub(r"^CREATE (TABLE|SEQUENCE|INDEX|UNIQUE INDEX)", r"\g<0> IF NOT EXISTS", sql,
                  flags=re.M)
-    return re.sub(r"^CREATE DOMAIN.*",
+    return re.sub(r"^(CREATE DOMAIN|CREATE CONSTRAINT|ALTER TABLE \S+ ADD CONSTRAINT)[^;]*;",
                   r"DO $$ BEGIN\n    \g<0>\nEXCEPTION WHEN duplicate_object THEN END $$;", sql,
                   flags=re.M)
 
@@ -54,11 +55,16 @@ def assemble() -> dict[str, str]:
                            re.M)
     drops = [("VIEW", named("VIEW")), ("ROUTINE", named("FUNCTION", "PROCEDURE")),
              *((kind, named(kind)) for kind in ("TABLE", "SEQUENCE", "DOMAIN"))]
+    # These call our routines, which in turn take the tables' rows and so go before the tables.
+    detach = [f"DROP TRIGGER {name} ON {table};\n" for name, table in re.findall(
+        r"^CREATE (?:CONSTRAINT )?TRIGGER (\w+) [^;]*? ON (\w+)", body, re.M)]
+    detach += [f"ALTER TABLE {table} DROP CONSTRAINT {name};\n" for table, name in re.findall(
+        r"^ALTER TABLE (\w+) ADD CONSTRAINT (\w+)", body, re.M)]
     return {
         "dbcoord.sql": "$script$".join([before, script, after]).replace("@version@", version)
                                  .replace("@relations@", ",".join(named(*RELATIONS))),
         "drop.sql": "-- Removes the portable edition that search_path finds, with its data.\n"
-                    "-- tools/assemble.py makes this file.\n\nDO $$ BEGIN\n"
+                    "-- tools/assemble.py makes this file.\n\nDO $$ BEGIN\n" + "".join(detach)
                     + "".join(f"DROP {kind}\n    " + ",\n    ".join(names) + ";\n"
                               for kind, names in drops) + "END $$;\n",
     }

@@ -11,7 +11,11 @@ DECLARE
     version CONSTANT pg_catalog.text := '@version@';
     schema CONSTANT pg_catalog.text := pg_catalog.quote_ident(pg_catalog.current_schema());
     callers_path CONSTANT pg_catalog.text := pg_catalog.current_setting('search_path');
+    callers_timeout CONSTANT pg_catalog.text := pg_catalog.current_setting('lock_timeout');
+    began CONSTANT pg_catalog.timestamptz := pg_catalog.clock_timestamp();
     installed pg_catalog.text := '0';
+    missing pg_catalog.text[];
+    opened record;
     script CONSTANT pg_catalog.text := $script$
 
 @parts@
@@ -37,12 +41,51 @@ BEGIN
     END IF;
 
     -- A replica that boots must not lock our tables for nothing, or undo a later version.
+    missing := ARRAY(SELECT name FROM unnest('{@relations@}'::text[]) name
+                     WHERE to_regclass(schema || '.' || name) IS NULL);
     IF string_to_array(installed, '.')::integer[] < string_to_array(version, '.')::integer[]
-       OR (installed = version AND EXISTS (
-               SELECT FROM unnest('{@relations@}'::text[]) name
-               WHERE to_regclass(schema || '.' || name) IS NULL))
+       OR (installed = version AND missing <> '{}')
     THEN
-        EXECUTE replace(script, '@schema@', schema);
+        -- While we wait for a table, renewals wait behind us.  So we wait a little at a time.
+        PERFORM set_config('lock_timeout', '100ms', true);
+        LOOP
+            BEGIN
+                EXECUTE replace(script, '@schema@', schema);
+                EXIT;
+            EXCEPTION WHEN lock_not_available THEN
+                IF clock_timestamp() > began + NULLIF(callers_timeout, '0')::interval THEN
+                    RAISE;
+                END IF;
+                PERFORM pg_sleep(0.4);
+            END;
+        END LOOP;
+
+        -- Take back what default privileges have granted.  Before 1.2 the file left that.
+        FOR opened IN
+            SELECT c.oid::regclass AS relation, relname = ANY (missing) AS is_new,
+                   COALESCE(NULLIF(grantee, 0)::regrole::text, 'PUBLIC') AS role,
+                   string_agg(DISTINCT privilege_type, ', ') AS privileges
+            FROM pg_class c JOIN pg_default_acl
+                 ON defaclrole = relowner AND defaclnamespace IN (0, relnamespace)
+                    AND defaclobjtype = CASE relkind WHEN 'S' THEN 'S' ELSE 'r' END::"char",
+                 aclexplode(defaclacl)
+            WHERE relnamespace = schema::regnamespace AND grantee <> relowner
+              AND relname = ANY (CASE WHEN installed = '1.1' THEN '{@relations@}' ELSE missing END)
+              AND relacl @> makeaclitem(grantee, grantor, privilege_type, false)
+              AND (grantee, privilege_type) <> (0, 'SELECT')
+            GROUP BY 1, 2, 3
+        LOOP
+            EXECUTE format('REVOKE %s ON %s FROM %s CASCADE',
+                           opened.privileges, opened.relation, opened.role);
+            IF NOT opened.is_new AND opened.privileges ~ 'INSERT'
+               AND opened.relation::text ~ '[.]coord_(steps|schedules)$' THEN
+                RAISE WARNING 'default privileges no longer let % write %',
+                    opened.role, opened.relation USING
+                    HINT = format('If it calls coord_once or coord_due, GRANT INSERT ON %s TO %s.',
+                                  opened.relation, opened.role);
+            END IF;
+        END LOOP;
     END IF;
-    PERFORM set_config('search_path', callers_path, true);
+    PERFORM set_config('search_path', callers_path, true),
+            set_config('lock_timeout', callers_timeout, true);
 END $install$;

@@ -4,7 +4,7 @@ import pytest
 
 from harness import raises
 
-CLOSE_QUEUE = "INSERT INTO coord_policy (scope, max_waiters) VALUES ('s', 0)"
+SET_POLICY = "INSERT INTO coord_policy (scope, timeout_ms) VALUES ('s', 0)"
 
 
 @pytest.mark.parametrize("values", [
@@ -17,10 +17,10 @@ def test_senseless_policies_are_refused(db, values):
 
 def test_only_the_databases_owner_sets_policy(db):
     session = db.connect(db.role())
-    for change in CLOSE_QUEUE, "UPDATE coord_policy SET max_waiters = 9", "TRUNCATE coord_policy":
+    for change in SET_POLICY, "UPDATE coord_policy SET timeout_ms = 9", "TRUNCATE coord_policy":
         with raises("42501"):
             session.run(change)
-    assert db.connect(db.owner()).run(CLOSE_QUEUE).rowcount == 1
+    assert db.connect(db.owner()).run(SET_POLICY).rowcount == 1
 
 
 def test_a_call_with_no_timeout_takes_the_policys_and_then_the_default(db, holder, session):

@@ -50,7 +50,9 @@ def test_plpgsql_check_finds_nothing(db):
     db.admin.run("CREATE EXTENSION plpgsql_check")
     assert db.admin.all("""
         SELECT proname, lineno, message FROM pg_proc p JOIN pg_language l ON l.oid = prolang,
-            plpgsql_check_function_tb(p.oid, extra_warnings => false, fatal_errors => false)
+            plpgsql_check_function_tb(
+                p.oid, COALESCE((SELECT min(tgrelid) FROM pg_trigger WHERE tgfoid = p.oid), 0),
+                extra_warnings => false, fatal_errors => false)
         WHERE lanname = 'plpgsql'""") == []
 
 
