@@ -121,9 +121,10 @@ def _copy(tenant: str, source: Shard, target: Shard) -> None:
                     copy.write(block)
 
         # Other tenants draw tokens meanwhile. The margin keeps setval from going back
-        # behind them, and the lock from going back behind another move.
+        # behind them, and the lock from going back behind another move. The portable
+        # edition also takes that lock to draw a token.
         highest = source.value("SELECT nextval('coord_lease_tokens')")
-        target.value("SELECT coord_lock('tenant.tokens', 'all')")
+        target.value("SELECT pg_advisory_xact_lock(coord_key('dbcoord.lease', 'tokens'))")
         target.value("SELECT setval('coord_lease_tokens', %s::bigint + 1000000)"
                      " WHERE nextval('coord_lease_tokens') < %s", highest, highest)
 

@@ -3,56 +3,74 @@
  *	  Drawing a fencing token.
  *
  * nextval() would change the caller's lastval(), from which some drivers read
- * the id of the row that they last inserted.  setval() leaves it alone.  So we
- * read the sequence and set it, under a lock that is held for just that long.
+ * the id of the row that they last inserted.  To read the sequence and then call
+ * setval() could undo another's setval(), and tokens would fall.  So we change
+ * its one row as setval() does, and read it under the same buffer lock.
  */
 #include "postgres.h"
 
-#include "access/genam.h"
 #include "access/htup_details.h"
 #include "access/relation.h"
+#include "access/xloginsert.h"
 #include "commands/sequence.h"
 #include "miscadmin.h"
-#include "storage/lmgr.h"
-#include "utils/fmgrprotos.h"
+#include "storage/bufmgr.h"
 #include "utils/rel.h"
-#include "utils/snapmgr.h"
 
 #include "lease/token.h"
 
-static int64
-next_value(Relation sequence)
-{
-	SysScanDesc scan =
-		systable_beginscan(sequence, InvalidOid, false, SnapshotSelf, 0, NULL);
-	Datum values[SEQ_COL_LASTCOL];
-	bool nulls[SEQ_COL_LASTCOL];
-
-	heap_deform_tuple(systable_getnext(scan), RelationGetDescr(sequence),
-					  values, nulls);
-	systable_endscan(scan);
-	return DatumGetInt64(values[SEQ_COL_LASTVAL - 1]) +
-		   DatumGetBool(values[SEQ_COL_CALLED - 1]);
-}
+#if PG_VERSION_NUM >= 160000
+#define sequence_record(sequence) ((xl_seq_rec){(sequence)->rd_locator})
+#else
+#define sequence_record(sequence) ((xl_seq_rec){(sequence)->rd_node})
+#endif
 
 /* The caller has locked the sequence, and needs no right to it. */
 int64
 token_draw(Oid relid)
 {
 	Relation sequence = relation_open(relid, NoLock);
+	xl_seq_rec record = sequence_record(sequence);
+	Buffer buffer;
+	Page page;
+	ItemId item;
+	HeapTupleHeader row;
+	Form_pg_sequence_data state;
 	int64 token;
-	Oid caller;
-	int security;
 
-	LockDatabaseObject(RelationRelationId, relid, 0, ExclusiveLock);
-	token = next_value(sequence);
-	GetUserIdAndSecContext(&caller, &security);
-	SetUserIdAndSecContext(sequence->rd_rel->relowner,
-						   security | SECURITY_LOCAL_USERID_CHANGE);
-	DirectFunctionCall2(setval_oid, ObjectIdGetDatum(relid),
-						Int64GetDatum(token));
-	SetUserIdAndSecContext(caller, security);
-	UnlockDatabaseObject(RelationRelationId, relid, 0, ExclusiveLock);
+	if (sequence->rd_rel->relkind != RELKIND_SEQUENCE)
+		ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),
+				errmsg("\"%s\" is not a sequence",
+					   RelationGetRelationName(sequence)));
+
+	buffer = ReadBuffer(sequence, 0);
+	LockBuffer(buffer, BUFFER_LOCK_EXCLUSIVE);
+	page = BufferGetPage(buffer);
+	item = PageGetItemId(page, FirstOffsetNumber);
+	row = (HeapTupleHeader) PageGetItem(page, item);
+	state = (Form_pg_sequence_data) ((char *) row + row->t_hoff);
+	if (state->last_value == PG_INT64_MAX)
+		ereport(ERROR, errcode(ERRCODE_SEQUENCE_GENERATOR_LIMIT_EXCEEDED),
+				errmsg("sequence \"%s\" has no tokens left",
+					   RelationGetRelationName(sequence)));
+	token = state->last_value + state->is_called;
+
+	START_CRIT_SECTION();
+	state->last_value = token;
+	state->is_called = true;
+	state->log_cnt = 0;
+	MarkBufferDirty(buffer);
+	if (RelationNeedsWAL(sequence))
+	{
+		XLogBeginInsert();
+		XLogRegisterBuffer(0, buffer, REGBUF_WILL_INIT);
+		XLogRegisterData((char *) &record, sizeof(record));
+		XLogRegisterData((char *) row, ItemIdGetLength(item));
+		PageSetLSN(page, XLogInsert(RM_SEQ_ID, XLOG_SEQ_LOG));
+	}
+	END_CRIT_SECTION();
+
+	UnlockReleaseBuffer(buffer);
 	relation_close(sequence, NoLock);
 	return token;
 }
