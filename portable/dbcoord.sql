@@ -365,6 +365,37 @@ BEGIN
              AND pg_advisory_unlock_shared(key) END;
 END $$;
 
+-- coord_let_go at a user's request.  If the transaction has written, it keeps an exclusive lock
+-- to its end, so that the next holder sees those writes.  "kept" ends in ! once there are too many.
+CREATE OR REPLACE FUNCTION @schema@.coord_give_up(key bigint, mode text, mark bigint, limited boolean) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+    kept text := COALESCE(current_setting('dbcoord_portable.kept', true), '');
+    most integer := current_setting('max_locks_per_transaction')::integer;
+BEGIN
+    IF mode = 'shared' OR pg_current_xact_id_if_assigned() IS NULL OR (limited AND kept LIKE '%!')
+       OR strpos(kept, format('<%s>', key)) > 0 OR NOT @schema@.coord_have(mark, 'shared pair') THEN
+        RETURN @schema@.coord_let_go(key, mode, mark);
+    ELSIF limited AND cardinality(string_to_array(kept, '>')) > most THEN
+        RAISE WARNING 'further locks are released before this transaction commits'
+        USING DETAIL = format('It already keeps %s that it has unlocked. '
+                              'The next holders of any more may miss its writes.', most),
+              HINT = 'Commit before you unlock, or raise max_locks_per_transaction.';
+        PERFORM set_config('dbcoord_portable.kept', kept || '!', true);
+        RETURN @schema@.coord_let_go(key, mode, mark);
+    END IF;
+
+    BEGIN
+        PERFORM set_config('dbcoord_portable.kept', format('<%s>%s', key, kept), true);
+        IF @schema@.coord_take(key, mode, NULL) AND @schema@.coord_let_go(key, mode, mark)
+           AND @schema@.coord_have(mark, 'shared pair') THEN
+            RAISE SQLSTATE 'DC000'; -- it was taken more than once
+        END IF;
+    EXCEPTION WHEN SQLSTATE 'DC000' THEN
+    END;
+    RETURN true;
+END $$;
+
 -- Take all of these locks and return 0, or take none and return the place of the one in the way.
 -- With marks they are session locks.  With a deadline it queues, and its caller must raise.
 CREATE OR REPLACE FUNCTION @schema@.coord_attempt(keys bigint[], modes text[], marks bigint[] = NULL,
@@ -385,6 +416,10 @@ BEGIN
             RETURN 0;
         END IF;
 
+        -- Only a permit begins with an intent.
+        IF modes[1] <> 'intent exclusive' THEN
+            PERFORM @schema@.coord_protects('a session lock', true, false);
+        END IF;
         FOR i IN 1..cardinality(keys) LOOP
             kept := kept + @schema@.coord_keep(keys[i], modes[i], marks[i])::integer;
         END LOOP;
@@ -432,6 +467,197 @@ BEGIN
                 THEN format(': timed out after %s ms', round(timeout_ms::numeric, 1))
             ELSE ': timed out' END),
         HINT = 'Nothing was taken; try again.';
+END $$;
+
+--
+-- Refusing a lock that would protect nothing
+--
+-- SQL cannot see its caller's plan, so we go by the statement's text.  Nor can it see a
+-- transaction block, only whether the transaction began with this very message.
+--
+
+-- A statement without its comments and strings.  For an EXECUTE, that which was prepared.
+CREATE OR REPLACE FUNCTION @schema@.coord_code(statement text) RETURNS text LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    noise CONSTANT text :=
+        '--[^\n]*|/\*([^*]|\*+[^*/])*\*+/|\m[eE]''([^''\\]|\\.|'''')*''|''[^'']*''';
+    code text COLLATE "C" := regexp_replace(statement COLLATE "C", noise, ' ', 'g');
+    prepared text := substring(code FROM '(?i)^\s*execute\s+"?(\w+)');
+BEGIN
+    IF prepared IS NOT NULL THEN
+        SELECT regexp_replace(p.statement COLLATE "C", noise, ' ', 'g') || rtrim(code, E'; \n')
+        INTO code FROM pg_prepared_statements p WHERE name IN (prepared, lower(prepared));
+    END IF;
+    RETURN code;
+END $$;
+
+-- The names that a pattern's one group finds in such code.
+CREATE OR REPLACE FUNCTION @schema@.coord_names_in(code text, pattern text) RETURNS name[]
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT CASE WHEN hit[1] LIKE '"%' THEN btrim(hit[1], '"') ELSE lower(hit[1]) END::name
+        FROM regexp_matches(code COLLATE "C",
+                            replace(pattern, 'NAME', '(?:"[^"]+"|[^\s"(),.:;=<>+*/|!-]+)'), 'gi') hit);
+END $$;
+
+-- The frames of the call stack that are not ours: none if the client's statement has called us.
+CREATE OR REPLACE FUNCTION @schema@.coord_callers(stack text) RETURNS text LANGUAGE sql IMMUTABLE
+RETURN regexp_replace(stack COLLATE "C", '^.*PL/pgSQL[^\n]*coord_\w+\([^\n]*'
+                      '(\n[^\n]*"coord_once"[^\n]*)?(\n[^\n]*portal[^\n]*$)?\n?', '');
+
+-- Has the client sent one query, which touches no table and calls nothing that could work?
+CREATE OR REPLACE FUNCTION @schema@.coord_is_idle(stack text) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    code text COLLATE "C";
+BEGIN
+    IF @schema@.coord_callers(stack) <> '' THEN
+        RETURN false;
+    END IF;
+    code := @schema@.coord_code(current_query());
+    IF (code ~* '^[\s(]*(select|values|with|prepare|explain|copy)\M'
+        AND code !~ ';\s*[^\s;]') IS NOT TRUE THEN
+        RETURN false;
+    END IF;
+    PERFORM FROM pg_proc WHERE proname = ANY (@schema@.coord_names_in(code, '(NAME)\s*\('))
+        AND (provolatile = 'v' OR (provolatile = 's' AND oid >= 16384))
+        AND proname !~ '^coord_(once|(try_)?(lock|lock_many|semaphore_acquire|migrate_guard))$';
+    RETURN NOT FOUND AND NOT EXISTS (
+        SELECT FROM pg_locks JOIN pg_class c ON c.oid = relation WHERE pid = pg_backend_pid()
+        AND ((c.oid >= 16384 AND relname NOT LIKE 'coord\_%')
+             OR relname = ANY (@schema@.coord_names_in(code, '(NAME)'))));
+END $$;
+
+-- Does the calling statement write, and also read rows other than those it updates or deletes?
+CREATE OR REPLACE FUNCTION @schema@.coord_reads_other_rows(stack text) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    callers text COLLATE "C" := @schema@.coord_callers(stack);
+    target CONSTANT text :=
+        '\m(insert\s+into|merge\s+into|delete\s+from|update(?=\s[^()]*\sset\M))\s';
+    code text COLLATE "C" := CASE callers WHEN '' THEN current_query() ELSE substring(
+        split_part(callers, E'"\nPL/pgSQL', 1)
+        FROM '(?i)^[^"\n]*"(\s*(?:with|insert|update|delete|merge)\M.*)') END;
+    sources name[];
+BEGIN
+    FOREACH code IN ARRAY COALESCE(string_to_array(@schema@.coord_code(code), ';'), '{}') LOOP
+        CONTINUE WHEN code !~* 'coord_(try_)?(lock|lock_many|migrate_guard)"?\s*\('
+                   OR code !~* target;
+        sources := @schema@.coord_names_in(
+            regexp_replace(code, target, ' ', 'gi'),
+            '(?:\m(?:from|join|using|table)\M|,)\s*(?:only\s+)?(?:NAME\.)?(NAME)');
+        IF code ~* '\mwhen\s+not\s+matched\M' OR EXISTS (
+            SELECT FROM pg_class c WHERE relname = ANY (sources) AND c.oid IN (
+                SELECT relation FROM pg_locks WHERE pid = pg_backend_pid()
+                AND mode IN ('AccessShareLock', 'RowShareLock'))) THEN
+            RETURN true;
+        END IF;
+    END LOOP;
+    RETURN false;
+END $$;
+
+-- Holders leave no trace here, so any transaction that has committed may have been one.
+CREATE OR REPLACE FUNCTION @schema@.coord_snapshot_is_old() RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    snapshot pg_snapshot := pg_current_snapshot();
+    unseen bigint := pg_snapshot_xmax(snapshot)::text::bigint;
+BEGIN
+    IF current_setting('transaction_isolation') <> 'repeatable read' THEN
+        RETURN false;
+    END IF;
+    PERFORM FROM pg_snapshot_xip(snapshot) open WHERE pg_xact_status(open) = 'committed';
+    WHILE NOT FOUND AND pg_xact_status(unseen::text::xid8) <> 'committed' LOOP
+        unseen := unseen + 1;
+    END LOOP;
+    RETURN true;
+EXCEPTION WHEN invalid_parameter_value THEN -- that id has not been given out
+    RETURN false;
+END $$;
+
+CREATE OR REPLACE FUNCTION @schema@.coord_refuse_stale(what text, certain boolean) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    RAISE USING ERRCODE = CASE WHEN certain THEN '40001' ELSE '0A000' END,
+        MESSAGE = CASE WHEN certain THEN 'could not serialize access: the snapshot is older than '
+                       ELSE 'the portable edition cannot tell whether the snapshot is too old for '
+                  END || what,
+        DETAIL = 'It may hide what an earlier holder committed.',
+        HINT = 'Lock in a statement of its own under READ COMMITTED, '
+               'or use CALL to take a session lock before BEGIN.',
+        CONSTRAINT = 'coord_stale_snapshot';
+END $$;
+
+-- Raise, unless a statement has begun since the one that took "what".
+CREATE OR REPLACE FUNCTION @schema@.coord_refuse_alone(what text, began numeric) RETURNS void
+LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+BEGIN
+    IF began = extract(epoch FROM statement_timestamp()) THEN
+        RAISE no_active_sql_transaction USING
+            MESSAGE = format('cannot take %s in a transaction that does nothing else', what),
+            DETAIL = 'It would end with this statement, before any work.',
+            HINT = CASE what WHEN 'a step'
+                   THEN 'Call coord_once after BEGIN, and do the step before COMMIT.'
+                   ELSE 'Take it after BEGIN, or pass session => true.' END;
+    END IF;
+END $$;
+
+-- True, or raises.  Call it when "what" has been taken, and a rollback would still release it.
+--
+-- A transaction that began by binding a prepared statement may be a pipeline, so a cursor WITH
+-- HOLD looks again at the commit.  One that began by parsing cannot be told from a block, whose
+-- PREPARE TRANSACTION such a cursor would break, and whose snapshot it would keep.
+CREATE OR REPLACE FUNCTION @schema@.coord_protects(what text, session boolean, waited boolean) RETURNS boolean
+LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+DECLARE
+    began numeric := extract(epoch FROM statement_timestamp());
+    whole boolean := statement_timestamp() = now();
+    isolation text := current_setting('transaction_isolation');
+    stack text COLLATE "C";
+BEGIN
+    GET DIAGNOSTICS stack = PG_CONTEXT;
+    IF session AND stack ~ 'coord_(lock|migrate)_acquire\(' THEN
+        RETURN true; -- the procedures go on to commit
+    END IF;
+
+    IF (NOT session OR isolation = 'repeatable read') AND @schema@.coord_callers(stack) = '' THEN
+        IF (whole OR EXISTS (SELECT FROM pg_cursors WHERE creation_time = now()))
+           AND @schema@.coord_is_idle(stack) THEN
+            IF whole AND NOT session THEN
+                PERFORM @schema@.coord_refuse_alone(what, began);
+            ELSIF NOT session THEN
+                IF EXISTS (SELECT FROM pg_cursors WHERE name = 'dbcoord_alone') THEN
+                    EXECUTE 'CLOSE dbcoord_alone';
+                END IF;
+                EXECUTE 'DECLARE dbcoord_alone CURSOR WITH HOLD FOR SELECT @schema@.'
+                        || format('coord_refuse_alone(%L, %s)', what, began);
+            ELSE
+                RETURN true;
+            END IF;
+        END IF;
+    END IF;
+
+    IF what <> 'a permit' AND (CASE isolation
+        WHEN 'repeatable read' THEN @schema@.coord_snapshot_is_old()
+        WHEN 'serializable' THEN false ELSE @schema@.coord_reads_other_rows(stack) END)
+    THEN
+        PERFORM @schema@.coord_refuse_stale(what, waited AND isolation = 'repeatable read');
+    END IF;
+    RETURN true;
+END $$;
+
+-- The short cut for coord_protects: a client's SELECT, after BEGIN and under READ COMMITTED.
+CREATE OR REPLACE FUNCTION @schema@.coord_is_plain_call(stack text) RETURNS boolean LANGUAGE sql
+RETURN statement_timestamp() <> now() AND stack NOT LIKE E'%\n%\n%' COLLATE "C"
+   AND current_query() LIKE ANY ('{SELECT%,select%}'::text[] COLLATE "C")
+   AND current_query() NOT LIKE '%;_%' COLLATE "C"
+   AND current_setting('transaction_isolation') = 'read committed';
+
+CREATE OR REPLACE FUNCTION @schema@.coord_plainly_protects() RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    stack pg_catalog.text;
+BEGIN
+    GET DIAGNOSTICS stack = PG_CONTEXT;
+    PERFORM FROM pg_catalog.pg_cursor() WHERE creation_time OPERATOR(pg_catalog.=) pg_catalog.now();
+    RETURN NOT FOUND AND @schema@.coord_is_plain_call(stack);
 END $$;
 
 --
@@ -547,7 +773,7 @@ BEGIN
 
     obstacle := @schema@.coord_attempt(keys, modes, marks);
     IF obstacle = 0 THEN
-        RETURN true;
+        RETURN session OR @schema@.coord_protects('a lock', false, false);
     END IF;
 
     deadline := @schema@.coord_deadline(timeout_ms, scope);
@@ -566,7 +792,7 @@ BEGIN
             timeout_ms, format('Lock %s is %s', @schema@.coord_quoted(names[obstacle]),
                                @schema@.coord_holders(keys[obstacle], modes[obstacle])));
     END IF;
-    RETURN obstacle = 0;
+    RETURN obstacle = 0 AND (session OR @schema@.coord_protects('a lock', false, true));
 END $$;
 
 CREATE OR REPLACE FUNCTION @schema@.coord_sorted_ids(scope text, ids anyarray) RETURNS text[] LANGUAGE sql STABLE AS $$
@@ -639,7 +865,7 @@ RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     IF @schema@.coord_quick_lock(scope, id::pg_catalog.text, pg_catalog.pg_typeof(id), timeout_ms, mode,
                         session, within, legacy_key, legacy_class) THEN
-        RETURN true;
+        RETURN @schema@.coord_plainly_protects() OR @schema@.coord_protects('a lock', false, false);
     END IF;
     RETURN @schema@.coord_lock_id(true, scope, id, timeout_ms, mode, session, within, legacy_key,
                          legacy_class);
@@ -653,7 +879,7 @@ RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     IF @schema@.coord_quick_lock(scope, id::pg_catalog.text, pg_catalog.pg_typeof(id), timeout_ms, mode,
                         session, within, legacy_key, legacy_class) THEN
-        RETURN true;
+        RETURN @schema@.coord_plainly_protects() OR @schema@.coord_protects('a lock', false, false);
     END IF;
     RETURN @schema@.coord_lock_id(false, scope, id, timeout_ms, mode, session, within, legacy_key,
                          legacy_class);
@@ -692,6 +918,7 @@ BEGIN
         EXIT WHEN @schema@.coord_try_lock(scope, id, 0, mode, true, within);
         EXIT WHEN NOT @schema@.coord_nap(deadline, 0.02) AND @schema@.coord_lock(scope, id, 0, mode, true, within);
     END LOOP;
+    COMMIT; -- the caller's snapshot must be newer than the lock
 END $$;
 
 CREATE OR REPLACE FUNCTION @schema@.coord_warn_not_released(what text, key bigint, mode text) RETURNS boolean
@@ -710,7 +937,8 @@ DECLARE
     key bigint := @schema@.coord_hash(name);
 BEGIN
     mode := @schema@.coord_mode(mode);
-    RETURN @schema@.coord_let_go(key, mode, @schema@.coord_pair(key, CASE mode WHEN 'shared' THEN 4 ELSE 3 END))
+    RETURN @schema@.coord_give_up(key, mode, @schema@.coord_pair(key, CASE mode WHEN 'shared' THEN 4 ELSE 3 END),
+                         true)
         OR @schema@.coord_warn_not_released('lock ' || @schema@.coord_quoted(name), key, mode);
 END $$;
 
@@ -765,7 +993,7 @@ BEGIN
                 keys || @schema@.coord_pair(semaphore, 0, number), modes || 'exclusive pair'::text,
                 CASE WHEN session
                      THEN ARRAY[@schema@.coord_pair(semaphore, 6), @schema@.coord_pair(semaphore, tag, number)] END);
-            IF obstacle = 0 THEN
+            IF obstacle = 0 AND (session OR @schema@.coord_protects('a permit', false, false)) THEN
                 RETURN number;
             END IF;
             EXIT WHEN obstacle <= cardinality(keys);
@@ -866,7 +1094,8 @@ BEGIN
             released := released + CASE hold.tag
                 WHEN 6 THEN @schema@.coord_release_permit(hold.key)
                             OR @schema@.coord_let_go(hold.key, 'intent exclusive', @schema@.coord_pair(hold.key, 6))
-                ELSE @schema@.coord_let_go(hold.key, hold.mode, @schema@.coord_pair(hold.key, hold.tag)) END::integer;
+                ELSE @schema@.coord_give_up(hold.key, hold.mode, @schema@.coord_pair(hold.key, hold.tag), true)
+                END::integer;
         END LOOP;
         EXIT WHEN NOT FOUND;
     END LOOP;
@@ -912,20 +1141,63 @@ BEGIN
     END IF;
 END $$;
 
--- Nothing here repairs an interrupted concurrent build, and IF NOT EXISTS would accept its index.
-CREATE OR REPLACE FUNCTION @schema@.coord_warn_of_leftovers() RETURNS void LANGUAGE plpgsql AS $$
+-- Any name can be set here, so refuse the extension's settings if they ask for something.  A
+-- ddl_max_stall above its default only permits.
+CREATE OR REPLACE FUNCTION @schema@.coord_refuse_settings() RETURNS void
+LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
-    leftover regclass;
+    unkept text;
 BEGIN
-    FOR leftover IN
-        SELECT indexrelid FROM pg_index JOIN pg_class c ON c.oid = indexrelid
-        WHERE NOT indisvalid AND relkind = 'i' AND NOT EXISTS (
-            SELECT FROM pg_locks JOIN pg_database d ON d.oid = database
-            WHERE datname = current_database() AND relation = indrelid
-              AND mode = 'ShareUpdateExclusiveLock')
-    LOOP
-        RAISE WARNING 'index % is invalid, since a concurrent build was interrupted', leftover
-        USING HINT = 'Use REINDEX INDEX CONCURRENTLY, or drop it. IF NOT EXISTS leaves it invalid.';
+    SELECT format('dbcoord.%s = %s', name, value) INTO unkept
+    FROM (VALUES ('online_ddl', 'auto|off|false'), ('pace_ddl', 'off|false|no|0'),
+                 ('ddl_background', 'off|false|no|0'), ('max_waiters', '-1'), ('max_locks', '-1'),
+                 ('log_events', ''), ('ddl_max_stall', NULL)) AS settings (name, harmless),
+         lower(NULLIF(current_setting('dbcoord.' || name, true), '') COLLATE "C") AS value
+    WHERE CASE WHEN harmless IS NOT NULL THEN value !~ format('^(%s)$', harmless)
+               ELSE (value || CASE WHEN value ~ '[a-z]' THEN '' ELSE 'ms' END)::interval < '500ms'
+          END;
+    IF FOUND THEN
+        RAISE feature_not_supported USING MESSAGE = 'the portable edition cannot keep ' || unkept,
+            HINT = 'Reset that setting, or use the extension.';
+    END IF;
+END $$;
+
+-- The invalid indexes that nobody is building or dropping.  An index is "in the way" if we could
+-- have built it, and it still has the name for which IF NOT EXISTS would accept it.
+CREATE OR REPLACE FUNCTION @schema@.coord_leftovers() RETURNS TABLE (leftover regclass, aside name, in_the_way boolean)
+LANGUAGE sql AS $$
+    SELECT indexrelid::regclass, format('invalid_%s_%s', indexrelid, relname)::name,
+           relname !~ format('^invalid_%s_|_cc(new|old)[0-9]*$', indexrelid)
+           AND pg_has_role(relowner, 'USAGE') AND has_schema_privilege(relnamespace, 'CREATE')
+           AND NOT current_setting('transaction_read_only')::boolean
+    FROM pg_index JOIN pg_class c ON c.oid = indexrelid
+    WHERE NOT indisvalid AND relkind = 'i' AND NOT EXISTS (
+        SELECT FROM pg_locks l JOIN pg_database d ON d.oid = l.database
+        LEFT JOIN pg_stat_progress_create_index p USING (pid)
+        WHERE d.datname = current_database() AND mode = 'ShareUpdateExclusiveLock'
+          AND pid <> pg_backend_pid() AND (relation = indexrelid OR (
+              relation = indrelid AND COALESCE(p.index_relid, 0) IN (0, indexrelid)
+              AND (p.pid IS NOT NULL OR NOT current_setting('track_activities')::boolean))))
+$$;
+
+-- Free their names, so that a migration that is tried again builds them anew.  Unlike a DROP,
+-- this blocks no query.  Of racing replicas, the one that gets the guard does it.
+CREATE OR REPLACE FUNCTION @schema@.coord_set_leftovers_aside(guard bigint) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    index record;
+BEGIN
+    PERFORM pg_stat_clear_snapshot();
+    IF EXISTS (SELECT FROM @schema@.coord_leftovers() WHERE in_the_way) THEN
+        IF NOT pg_try_advisory_xact_lock(guard) THEN
+            RAISE SQLSTATE 'DC000';
+        END IF;
+    END IF;
+    FOR index IN SELECT * FROM @schema@.coord_leftovers() LOOP
+        IF index.in_the_way THEN
+            EXECUTE format('ALTER INDEX %s RENAME TO %I', index.leftover, index.aside);
+        END IF;
+        RAISE WARNING 'index % is invalid, since a concurrent build failed', index.leftover
+        USING HINT = 'Remove it with DROP INDEX CONCURRENTLY.';
     END LOOP;
 END $$;
 
@@ -965,7 +1237,7 @@ DECLARE
     obstacle integer;
     holder integer;
 BEGIN
-    PERFORM @schema@.coord_require_primary('a migration guard');
+    PERFORM @schema@.coord_require_primary('a migration guard'), @schema@.coord_refuse_settings();
     IF @schema@.coord_required('session', session) AND round = 0
        AND @schema@.coord_have(@schema@.coord_pair(guard, 5), 'shared pair') THEN
         RAISE object_in_use USING CONSTRAINT = 'coord_guard_held',
@@ -982,12 +1254,14 @@ BEGIN
         -- The settings come first, since nothing may fail once the guard is held.  A legacy
         -- key's mark says whose it is.
         BEGIN
-            PERFORM @schema@.coord_warn_of_leftovers(), @schema@.coord_apply_settings(lock_ms, statement_ms, session);
+            obstacle := 1;
+            PERFORM @schema@.coord_set_leftovers_aside(guard),
+                    @schema@.coord_apply_settings(lock_ms, statement_ms, session);
             obstacle := @schema@.coord_attempt(
                 keys, modes,
                 CASE WHEN session THEN ARRAY[@schema@.coord_pair(guard, 5), legacy # guard] END);
             IF obstacle = 0 THEN
-                RETURN true;
+                RETURN session OR @schema@.coord_protects('a migration guard', false, round > 0);
             END IF;
             RAISE SQLSTATE 'DC000';
         EXCEPTION WHEN SQLSTATE 'DC000' THEN
@@ -1073,6 +1347,7 @@ BEGIN
         EXIT WHEN @schema@.coord_guard_round('procedure', round, deadline, name, timeout_ms, lock_timeout_ms,
                                     statement_timeout_ms, true, legacy_key, legacy_class);
     END LOOP;
+    COMMIT; -- the caller's snapshot must be newer than the guard
 END $$;
 
 CREATE OR REPLACE FUNCTION @schema@.coord_migrate_release(name text DEFAULT 'default') RETURNS boolean
@@ -1080,9 +1355,10 @@ LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
     guard bigint := @schema@.coord_hash('dbcoord.migrate:' || @schema@.coord_word('name', name));
     marks bigint[] := ARRAY(SELECT key FROM @schema@.coord_my_locks() WHERE pair AND shared);
+    unbuilt regclass;
 BEGIN
-    PERFORM @schema@.coord_let_go(key, CASE WHEN pair THEN 'exclusive pair' ELSE 'exclusive' END,
-                         key # guard)
+    PERFORM @schema@.coord_give_up(key, CASE WHEN pair THEN 'exclusive pair' ELSE 'exclusive' END,
+                          key # guard, false)
     FROM @schema@.coord_my_locks() WHERE NOT shared AND key # guard = ANY (marks);
 
     -- Also if this guard is not held: a rollback after its release brings its settings back.
@@ -1092,9 +1368,22 @@ BEGIN
         FROM jsonb_each_text(NULLIF(current_setting('dbcoord_portable.earlier', true), '')::jsonb);
         PERFORM set_config('dbcoord_portable.earlier', '', false);
     END IF;
-    RETURN (@schema@.coord_pair(guard, 5) = ANY (marks)
-            AND @schema@.coord_let_go(guard, 'exclusive', @schema@.coord_pair(guard, 5)))
-        OR @schema@.coord_warn_not_released('migration guard ' || @schema@.coord_quoted(name), guard, 'exclusive');
+    IF @schema@.coord_pair(guard, 5) <> ALL (marks) THEN
+        RETURN @schema@.coord_warn_not_released('migration guard ' || @schema@.coord_quoted(name), guard,
+                                       'exclusive');
+    END IF;
+
+    -- A build that failed under this guard may have been tried again, and have seemed to succeed.
+    PERFORM pg_stat_clear_snapshot();
+    SELECT leftover INTO unbuilt FROM @schema@.coord_leftovers() WHERE in_the_way;
+    PERFORM @schema@.coord_give_up(guard, 'exclusive', @schema@.coord_pair(guard, 5), false);
+    IF unbuilt IS NOT NULL THEN
+        RAISE object_not_in_prerequisite_state USING CONSTRAINT = 'coord_invalid_index',
+            MESSAGE = format('index %s is invalid, since a concurrent build failed', unbuilt),
+            DETAIL = 'The guard was released. Another call restores the connection''s settings.',
+            HINT = 'Use REINDEX INDEX CONCURRENTLY, or run its migration again under a new guard.';
+    END IF;
+    RETURN true;
 END $$;
 
 --
@@ -1132,6 +1421,7 @@ BEGIN
     ELSIF statement OPERATOR(pg_catalog.=) '' THEN
         RAISE invalid_parameter_value USING MESSAGE = 'statement must not be empty';
     END IF;
+    PERFORM @schema@.coord_refuse_settings();
     LOOP
         BEGIN
             PERFORM @schema@.coord_pass_autovacuum(statement, deadline);
@@ -1189,22 +1479,53 @@ BEGIN
     RETURN CASE WHEN NOT @schema@.coord_step_done(step) THEN @schema@.coord_word('step', step) END;
 END $$;
 
+-- In the extended protocol, only the commit shows whether a claim was alone: it then comes with
+-- no statement of its own.
+CREATE OR REPLACE FUNCTION @schema@.coord_step_alone() RETURNS trigger
+LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+BEGIN
+    IF current_query() IS NULL THEN
+        PERFORM @schema@.coord_refuse_alone(
+            'a step', NULLIF(current_setting('dbcoord_portable.alone', true), '')::numeric);
+    END IF;
+    RETURN NULL;
+END $$;
+
+DO $$ BEGIN
+    CREATE CONSTRAINT TRIGGER dbcoord_alone AFTER INSERT ON @schema@.coord_steps DEFERRABLE
+    FOR EACH ROW EXECUTE FUNCTION @schema@.coord_step_alone();
+EXCEPTION WHEN duplicate_object THEN END $$;
+
 CREATE OR REPLACE FUNCTION @schema@.coord_claim_step(name text, timeout_ms double precision) RETURNS boolean
 LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = 0 AS $$
 DECLARE
     deadline timestamptz := @schema@.coord_deadline(COALESCE(timeout_ms, -1));
     key bigint := @schema@.coord_hash('dbcoord.once:' || name);
+    began numeric := extract(epoch FROM statement_timestamp());
+    stack text;
 BEGIN
     PERFORM @schema@.coord_require_primary('a step');
     IF NOT has_table_privilege('@schema@.coord_steps', 'INSERT') THEN
         RAISE insufficient_privilege USING MESSAGE = 'permission denied for table coord_steps';
-    ELSIF name IS NULL THEN
+    END IF;
+
+    GET DIAGNOSTICS stack = PG_CONTEXT;
+    IF pg_current_xact_id_if_assigned() IS NULL AND @schema@.coord_is_idle(stack) THEN
+        IF statement_timestamp() = now() THEN
+            PERFORM @schema@.coord_refuse_alone('a step', began);
+        ELSIF EXISTS (SELECT FROM pg_cursors WHERE statement = current_query()) THEN
+            PERFORM set_config('dbcoord_portable.alone', began::text, true);
+            SET CONSTRAINTS @schema@.dbcoord_alone DEFERRED;
+        END IF;
+    END IF;
+    IF name IS NULL THEN
         RETURN false;
     END IF;
 
     -- Above READ COMMITTED, a conflict with a row that the snapshot hides raises 40001.
     BEGIN
         PERFORM @schema@.coord_queue(key, 'exclusive', deadline), @schema@.coord_limit_wait(deadline);
+        PERFORM @schema@.coord_check_triggers('@schema@.coord_steps');
         INSERT INTO @schema@.coord_steps (step) VALUES (name) ON CONFLICT DO NOTHING;
         IF FOUND THEN
             RETURN @schema@.coord_claimed(key, true);
@@ -1385,12 +1706,28 @@ BEGIN
             PERFORM FROM @schema@.coord_lease_store WHERE token = wanted FOR KEY SHARE;
         ELSE
             PERFORM FROM @schema@.coord_lease_store WHERE token = wanted FOR SHARE;
+            PERFORM @schema@.coord_check_triggers('@schema@.coord_lease_store');
             INSERT INTO @schema@.coord_lease_store VALUES (wanted, '', wanted, '', '', now(), now())
             ON CONFLICT DO NOTHING;
         END IF;
         RAISE SQLSTATE 'DC000';
     EXCEPTION WHEN SQLSTATE 'DC000' THEN
     END;
+END $$;
+
+-- nextval() would change the caller's lastval().  The rollback ends the lock, but not the setval().
+-- The first call waits out an ALTER SEQUENCE, which a read would not.
+CREATE OR REPLACE FUNCTION @schema@.coord_draw_token() RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    token bigint;
+BEGIN
+    PERFORM pg_sequence_last_value('@schema@.coord_lease_tokens'),
+            pg_advisory_xact_lock(@schema@.coord_hash('dbcoord.lease:tokens'));
+    SELECT setval('@schema@.coord_lease_tokens', last_value + is_called::integer) INTO token
+    FROM @schema@.coord_lease_tokens;
+    RAISE SQLSTATE 'DC000';
+EXCEPTION WHEN SQLSTATE 'DC000' THEN
+    RETURN token;
 END $$;
 
 -- One attempt, which waits for no other call.  NULL if the lease is not to be had now.
@@ -1410,6 +1747,7 @@ BEGIN
     IF NOT pg_try_advisory_xact_lock(@schema@.coord_hash('dbcoord.lease_write:' || name)) THEN
         RETURN NULL;
     END IF;
+    PERFORM @schema@.coord_check_triggers('@schema@.coord_lease_store');
     SELECT * INTO old FROM @schema@.coord_lease_store WHERE id = wanted.id AND scope = wanted.scope
     FOR NO KEY UPDATE SKIP LOCKED;
     IF old.expires_at > clock_timestamp() THEN
@@ -1417,10 +1755,15 @@ BEGIN
         WHERE token = old.token AND (owner, rolname) = (wanted.owner, wanted.rolname)
         RETURNING token INTO wanted.token;
     ELSIF pg_try_advisory_xact_lock(@schema@.coord_hash('dbcoord.lease_fence:' || name)) THEN
+        -- The last owner's checked transactions leave its row as it was.
+        IF old.token IS NOT NULL AND wanted.scope NOT LIKE 'dbcoord.%'
+           AND @schema@.coord_snapshot_is_old() THEN
+            PERFORM @schema@.coord_refuse_stale('lease ' || @schema@.coord_quoted(name), true);
+        END IF;
         DELETE FROM @schema@.coord_lease_store WHERE token = old.token;
         INSERT INTO @schema@.coord_lease_store
-        SELECT nextval('@schema@.coord_lease_tokens'), wanted.scope, wanted.id, wanted.owner,
-               wanted.rolname, now, now + ttl
+        SELECT @schema@.coord_draw_token(), wanted.scope, wanted.id, wanted.owner, wanted.rolname,
+               now, now + ttl
         FROM clock_timestamp() AS now
         WHERE NOT EXISTS (SELECT FROM @schema@.coord_lease_store
                           WHERE id = wanted.id AND scope = wanted.scope)
@@ -1512,6 +1855,9 @@ BEGIN
     live := COALESCE(lease.expires_at > clock_timestamp(), false);
 
     IF live THEN
+        IF verb <> 'check' THEN
+            PERFORM @schema@.coord_check_triggers('@schema@.coord_lease_store');
+        END IF;
         IF NOT EXISTS (
             SELECT FROM pg_roles WHERE pg_has_role(caller, oid, 'MEMBER')
             AND (rolname = lease.rolname OR rolname = 'pg_database_owner'))

@@ -2,6 +2,7 @@
 -- tools/assemble.py makes this file.
 
 DO $$ BEGIN
+DROP TRIGGER dbcoord_alone ON coord_steps;
 DROP TRIGGER changing ON coord_policy;
 DROP TRIGGER changed ON coord_policy;
 DROP TRIGGER changing ON coord_exclusive_keys;
@@ -39,9 +40,21 @@ DROP ROUTINE
     coord_take,
     coord_keep,
     coord_let_go,
+    coord_give_up,
     coord_attempt,
     coord_holders,
     coord_refuse,
+    coord_code,
+    coord_names_in,
+    coord_callers,
+    coord_is_idle,
+    coord_reads_other_rows,
+    coord_snapshot_is_old,
+    coord_refuse_stale,
+    coord_refuse_alone,
+    coord_protects,
+    coord_is_plain_call,
+    coord_plainly_protects,
     coord_legacy,
     coord_within,
     coord_refuse_within_itself,
@@ -72,7 +85,9 @@ DROP ROUTINE
     coord_unlock_all,
     coord_setting,
     coord_apply_settings,
-    coord_warn_of_leftovers,
+    coord_refuse_settings,
+    coord_leftovers,
+    coord_set_leftovers_aside,
     coord_outlast_timeout,
     coord_guard_round,
     coord_migrate_guard,
@@ -84,6 +99,7 @@ DROP ROUTINE
     coord_claimed,
     coord_step_done,
     coord_open_step,
+    coord_step_alone,
     coord_claim_step,
     coord_once,
     coord_last_period,
@@ -93,6 +109,7 @@ DROP ROUTINE
     coord_require_leases,
     coord_commit_durably,
     coord_confirm_lease,
+    coord_draw_token,
     coord_try_lease,
     coord_take_lease,
     coord_lease_acquire,

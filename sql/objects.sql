@@ -28,4 +28,5 @@ WHERE prokind = 'f' AND (prorettype = 'void'::regtype OR proisstrict OR prosecde
 SELECT format(E'%s(%s)\n    %s, volatility %s, parallel %s', proname,
               pg_get_function_arguments(oid), COALESCE(pg_get_function_result(oid), 'procedure'),
               provolatile, proparallel)
-FROM routines WHERE NOT proretset ORDER BY proname;
+FROM routines WHERE NOT proretset AND prorettype <> ALL ('{trigger,event_trigger}'::regtype[])
+ORDER BY proname;

@@ -19,6 +19,7 @@
 #include "core/episode.h"
 #include "core/grants.h"
 #include "core/holds.h"
+#include "core/protect.h"
 #include "ddl/migration.h"
 #include "ddl/watch.h"
 #include "evict/evict.h"
@@ -32,14 +33,15 @@
 #include "state/duty.h"
 #include "state/hotlocks.h"
 #include "state/vacancy.h"
+#include "state/writers.h"
 
 PG_MODULE_MAGIC;
 
 extern PGDLLEXPORT void _PG_init(void);
 
 static const SharedPart *const shared_parts[] = {
-	&board_part,	&budget_part, &waiters_part, &stats_part,
-	&hotlocks_part, &events_part, &duty_part,	 &vacancy_part,
+	&board_part,  &budget_part, &waiters_part, &stats_part,	  &hotlocks_part,
+	&events_part, &duty_part,	&vacancy_part, &writers_part,
 };
 
 static ExecutorRun_hook_type next_executor_run;
@@ -83,14 +85,19 @@ run_query(const void *arg)
 static void
 on_executor_run(EXECUTOR_RUN_PARAMS)
 {
+	ErrorContextCallback frame;
+
 	config_require();
 	if (!query->already_executed)
-		callsite_next_statement();
+		callsite_next_statement(query);
+	protect_before_query(query);
+	callsite_enter(&frame, query);
 	guard_settings_refresh(); /* it may call set_config */
 	if (unlikely(watch_is_on()))
 		migration_query(run_query, &(QueryCall){EXECUTOR_RUN_ARGS}, query);
 	else
 		next_executor_run(EXECUTOR_RUN_ARGS);
+	callsite_leave(&frame);
 	after_statement();
 }
 
@@ -104,11 +111,14 @@ finish_query(const void *arg)
 static void
 on_executor_finish(QueryDesc *query)
 {
-	if (unlikely(watch_is_on()) &&
-		(query->operation != CMD_SELECT || query->plannedstmt->hasModifyingCTE))
+	ErrorContextCallback frame;
+
+	callsite_enter(&frame, query);
+	if (unlikely(watch_is_on()) && query_writes(query))
 		migration_query(finish_query, &(QueryCall){query}, query);
 	else
 		next_executor_finish(query);
+	callsite_leave(&frame);
 }
 
 static bool
@@ -138,7 +148,8 @@ on_process_utility(PlannedStmt *statement, const char *query,
 	bool discard = discards_all(node);
 	bool reset = discard || resets_all(node);
 
-	callsite_next_statement();
+	callsite_next_statement(NULL);
+	protect_before_utility(node);
 
 	/* These also run in an aborted transaction, and have callbacks of their
 	 * own. */
@@ -209,7 +220,7 @@ on_transaction_event(XactEvent event, void *arg)
 	if (event != XACT_EVENT_PRE_COMMIT && event != XACT_EVENT_PRE_PREPARE)
 		return;
 	watch_before_commit();
-	callsite_before_commit();
+	protect_before_commit();
 	lease_before_commit();
 }
 
@@ -220,7 +231,7 @@ after_transaction(void)
 	holds_after_transaction();
 	guard_settings_after_transaction();
 	lease_after_transaction();
-	callsite_after_transaction();
+	protect_after_transaction();
 	watch_after_transaction();
 	if (!guard_is_held())
 		worker_start_if_wanted();

@@ -26,7 +26,8 @@ class LockJdbc {
                     error.addSuppressed(second);
                 }
                 boolean retry = error instanceof PSQLException e
-                    && ("coord_lock_timeout".equals(reason(e)) || "40P01".equals(e.getSQLState()));
+                    && ("coord_lock_timeout".equals(reason(e))
+                        || "40001".equals(e.getSQLState()) || "40P01".equals(e.getSQLState()));
                 if (!retry || --attempts <= 0) throw error;
             }
             Thread.sleep((long) (Math.random() * 100));

@@ -23,7 +23,8 @@ async def with_lock(conn: asyncpg.Connection, scope: str, id: object, timeout_ms
                 await conn.execute(f"SELECT coord.{function}($1, $2, $3)", scope, text, timeout_ms)
                 return await work()
         except asyncpg.PostgresError as error:
-            retry = error.constraint_name == "coord_lock_timeout" or error.sqlstate == "40P01"
+            retry = (error.constraint_name == "coord_lock_timeout"
+                     or error.sqlstate in ("40001", "40P01"))
             attempts -= 1
             if not retry or attempts <= 0:
                 raise

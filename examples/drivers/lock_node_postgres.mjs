@@ -11,7 +11,8 @@ export async function withLock(client, scope, id, timeoutMs, work, attempts = 3)
       return result;
     } catch (error) {
       await client.query("ROLLBACK").catch(() => {});
-      const retry = error.constraint === "coord_lock_timeout" || error.code === "40P01";
+      const retry = error.constraint === "coord_lock_timeout"
+        || ["40001", "40P01"].includes(error.code);
       if (!retry || --attempts <= 0) throw error;
     }
     await sleep(Math.random() * 100);

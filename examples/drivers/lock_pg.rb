@@ -9,7 +9,8 @@ def with_lock(conn, scope, id, timeout_ms, attempts: 3)
   end
 rescue PG::ServerError => error
   reason = error.result&.error_field(PG::PG_DIAG_CONSTRAINT_NAME)
-  raise unless reason == "coord_lock_timeout" || error.is_a?(PG::TRDeadlockDetected)
+  state = error.result&.error_field(PG::PG_DIAG_SQLSTATE)
+  raise unless reason == "coord_lock_timeout" || %w[40001 40P01].include?(state)
   raise if (attempts -= 1) <= 0
   sleep rand * 0.1
   retry

@@ -16,7 +16,8 @@ def with_lock(conn: psycopg.Connection[Any], scope: str, id: object, timeout_ms:
                 conn.execute(f"SELECT coord.{function}(%s, %s, %s)", [scope, id, timeout_ms])
                 return work()
         except psycopg.Error as error:
-            retry = error.diag.constraint_name == "coord_lock_timeout" or error.sqlstate == "40P01"
+            retry = (error.diag.constraint_name == "coord_lock_timeout"
+                     or error.sqlstate in ("40001", "40P01"))
             attempts -= 1
             if not retry or attempts <= 0:
                 raise

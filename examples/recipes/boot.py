@@ -28,12 +28,14 @@ async def bootstrap(conn: asyncpg.Connection) -> None:
         await conn.execute("CREATE INDEX CONCURRENTLY IF NOT EXISTS plans_name ON plans (name)",
                            timeout=STEP_TIMEOUT)
         await once(conn, "seed", "INSERT INTO plans VALUES ('free', 1), ('team', 20)")
-    finally:
+    except BaseException:
         # An error here must not replace the real one. A lost connection has no guard.
         with contextlib.suppress(Exception):
             if conn.is_in_transaction():
                 await conn.execute("ROLLBACK")  # A failed transaction refuses every call.
             await conn.execute("SELECT coord_migrate_release()")
+        raise
+    await conn.execute("SELECT coord_migrate_release()")  # It raises if an index is not built.
 
 
 async def probe(pool: asyncpg.Pool, request: asyncio.StreamReader,

@@ -33,7 +33,7 @@ async function change([scope, id, within], work) {
   } catch (error) {
     await client.query("ROLLBACK").catch(() => {});
     console.error(error.code, error.constraint, error.message, error.detail);
-    return ["55P03", "40P01"].includes(error.code) ? 503 : 500;
+    return ["55P03", "40001", "40P01"].includes(error.code) ? 503 : 500;
   } finally {
     client.release();
   }

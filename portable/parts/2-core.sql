@@ -162,6 +162,37 @@ BEGIN
              AND pg_advisory_unlock_shared(key) END;
 END $$;
 
+-- coord_let_go at a user's request.  If the transaction has written, it keeps an exclusive lock
+-- to its end, so that the next holder sees those writes.  "kept" ends in ! once there are too many.
+CREATE FUNCTION coord_give_up(key bigint, mode text, mark bigint, limited boolean) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+    kept text := COALESCE(current_setting('dbcoord_portable.kept', true), '');
+    most integer := current_setting('max_locks_per_transaction')::integer;
+BEGIN
+    IF mode = 'shared' OR pg_current_xact_id_if_assigned() IS NULL OR (limited AND kept LIKE '%!')
+       OR strpos(kept, format('<%s>', key)) > 0 OR NOT coord_have(mark, 'shared pair') THEN
+        RETURN coord_let_go(key, mode, mark);
+    ELSIF limited AND cardinality(string_to_array(kept, '>')) > most THEN
+        RAISE WARNING 'further locks are released before this transaction commits'
+        USING DETAIL = format('It already keeps %s that it has unlocked. '
+                              'The next holders of any more may miss its writes.', most),
+              HINT = 'Commit before you unlock, or raise max_locks_per_transaction.';
+        PERFORM set_config('dbcoord_portable.kept', kept || '!', true);
+        RETURN coord_let_go(key, mode, mark);
+    END IF;
+
+    BEGIN
+        PERFORM set_config('dbcoord_portable.kept', format('<%s>%s', key, kept), true);
+        IF coord_take(key, mode, NULL) AND coord_let_go(key, mode, mark)
+           AND coord_have(mark, 'shared pair') THEN
+            RAISE SQLSTATE 'DC000'; -- it was taken more than once
+        END IF;
+    EXCEPTION WHEN SQLSTATE 'DC000' THEN
+    END;
+    RETURN true;
+END $$;
+
 -- Take all of these locks and return 0, or take none and return the place of the one in the way.
 -- With marks they are session locks.  With a deadline it queues, and its caller must raise.
 CREATE FUNCTION coord_attempt(keys bigint[], modes text[], marks bigint[] = NULL,
@@ -182,6 +213,10 @@ BEGIN
             RETURN 0;
         END IF;
 
+        -- Only a permit begins with an intent.
+        IF modes[1] <> 'intent exclusive' THEN
+            PERFORM coord_protects('a session lock', true, false);
+        END IF;
         FOR i IN 1..cardinality(keys) LOOP
             kept := kept + coord_keep(keys[i], modes[i], marks[i])::integer;
         END LOOP;

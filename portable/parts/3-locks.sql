@@ -111,7 +111,7 @@ BEGIN
 
     obstacle := coord_attempt(keys, modes, marks);
     IF obstacle = 0 THEN
-        RETURN true;
+        RETURN session OR coord_protects('a lock', false, false);
     END IF;
 
     deadline := coord_deadline(timeout_ms, scope);
@@ -130,7 +130,7 @@ BEGIN
             timeout_ms, format('Lock %s is %s', coord_quoted(names[obstacle]),
                                coord_holders(keys[obstacle], modes[obstacle])));
     END IF;
-    RETURN obstacle = 0;
+    RETURN obstacle = 0 AND (session OR coord_protects('a lock', false, true));
 END $$;
 
 CREATE FUNCTION coord_sorted_ids(scope text, ids anyarray) RETURNS text[] LANGUAGE sql STABLE AS $$
@@ -203,7 +203,7 @@ RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     IF coord_quick_lock(scope, id::pg_catalog.text, pg_catalog.pg_typeof(id), timeout_ms, mode,
                         session, within, legacy_key, legacy_class) THEN
-        RETURN true;
+        RETURN coord_plainly_protects() OR coord_protects('a lock', false, false);
     END IF;
     RETURN coord_lock_id(true, scope, id, timeout_ms, mode, session, within, legacy_key,
                          legacy_class);
@@ -217,7 +217,7 @@ RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     IF coord_quick_lock(scope, id::pg_catalog.text, pg_catalog.pg_typeof(id), timeout_ms, mode,
                         session, within, legacy_key, legacy_class) THEN
-        RETURN true;
+        RETURN coord_plainly_protects() OR coord_protects('a lock', false, false);
     END IF;
     RETURN coord_lock_id(false, scope, id, timeout_ms, mode, session, within, legacy_key,
                          legacy_class);
@@ -256,6 +256,7 @@ BEGIN
         EXIT WHEN coord_try_lock(scope, id, 0, mode, true, within);
         EXIT WHEN NOT coord_nap(deadline, 0.02) AND coord_lock(scope, id, 0, mode, true, within);
     END LOOP;
+    COMMIT; -- the caller's snapshot must be newer than the lock
 END $$;
 
 CREATE FUNCTION coord_warn_not_released(what text, key bigint, mode text) RETURNS boolean
@@ -274,7 +275,8 @@ DECLARE
     key bigint := coord_hash(name);
 BEGIN
     mode := coord_mode(mode);
-    RETURN coord_let_go(key, mode, coord_pair(key, CASE mode WHEN 'shared' THEN 4 ELSE 3 END))
+    RETURN coord_give_up(key, mode, coord_pair(key, CASE mode WHEN 'shared' THEN 4 ELSE 3 END),
+                         true)
         OR coord_warn_not_released('lock ' || coord_quoted(name), key, mode);
 END $$;
 
@@ -329,7 +331,7 @@ BEGIN
                 keys || coord_pair(semaphore, 0, number), modes || 'exclusive pair'::text,
                 CASE WHEN session
                      THEN ARRAY[coord_pair(semaphore, 6), coord_pair(semaphore, tag, number)] END);
-            IF obstacle = 0 THEN
+            IF obstacle = 0 AND (session OR coord_protects('a permit', false, false)) THEN
                 RETURN number;
             END IF;
             EXIT WHEN obstacle <= cardinality(keys);
@@ -430,7 +432,8 @@ BEGIN
             released := released + CASE hold.tag
                 WHEN 6 THEN coord_release_permit(hold.key)
                             OR coord_let_go(hold.key, 'intent exclusive', coord_pair(hold.key, 6))
-                ELSE coord_let_go(hold.key, hold.mode, coord_pair(hold.key, hold.tag)) END::integer;
+                ELSE coord_give_up(hold.key, hold.mode, coord_pair(hold.key, hold.tag), true)
+                END::integer;
         END LOOP;
         EXIT WHEN NOT FOUND;
     END LOOP;

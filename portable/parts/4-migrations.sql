@@ -37,20 +37,63 @@ BEGIN
     END IF;
 END $$;
 
--- Nothing here repairs an interrupted concurrent build, and IF NOT EXISTS would accept its index.
-CREATE FUNCTION coord_warn_of_leftovers() RETURNS void LANGUAGE plpgsql AS $$
+-- Any name can be set here, so refuse the extension's settings if they ask for something.  A
+-- ddl_max_stall above its default only permits.
+CREATE FUNCTION coord_refuse_settings() RETURNS void
+LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
-    leftover regclass;
+    unkept text;
 BEGIN
-    FOR leftover IN
-        SELECT indexrelid FROM pg_index JOIN pg_class c ON c.oid = indexrelid
-        WHERE NOT indisvalid AND relkind = 'i' AND NOT EXISTS (
-            SELECT FROM pg_locks JOIN pg_database d ON d.oid = database
-            WHERE datname = current_database() AND relation = indrelid
-              AND mode = 'ShareUpdateExclusiveLock')
-    LOOP
-        RAISE WARNING 'index % is invalid, since a concurrent build was interrupted', leftover
-        USING HINT = 'Use REINDEX INDEX CONCURRENTLY, or drop it. IF NOT EXISTS leaves it invalid.';
+    SELECT format('dbcoord.%s = %s', name, value) INTO unkept
+    FROM (VALUES ('online_ddl', 'auto|off|false'), ('pace_ddl', 'off|false|no|0'),
+                 ('ddl_background', 'off|false|no|0'), ('max_waiters', '-1'), ('max_locks', '-1'),
+                 ('log_events', ''), ('ddl_max_stall', NULL)) AS settings (name, harmless),
+         lower(NULLIF(current_setting('dbcoord.' || name, true), '') COLLATE "C") AS value
+    WHERE CASE WHEN harmless IS NOT NULL THEN value !~ format('^(%s)$', harmless)
+               ELSE (value || CASE WHEN value ~ '[a-z]' THEN '' ELSE 'ms' END)::interval < '500ms'
+          END;
+    IF FOUND THEN
+        RAISE feature_not_supported USING MESSAGE = 'the portable edition cannot keep ' || unkept,
+            HINT = 'Reset that setting, or use the extension.';
+    END IF;
+END $$;
+
+-- The invalid indexes that nobody is building or dropping.  An index is "in the way" if we could
+-- have built it, and it still has the name for which IF NOT EXISTS would accept it.
+CREATE FUNCTION coord_leftovers() RETURNS TABLE (leftover regclass, aside name, in_the_way boolean)
+LANGUAGE sql AS $$
+    SELECT indexrelid::regclass, format('invalid_%s_%s', indexrelid, relname)::name,
+           relname !~ format('^invalid_%s_|_cc(new|old)[0-9]*$', indexrelid)
+           AND pg_has_role(relowner, 'USAGE') AND has_schema_privilege(relnamespace, 'CREATE')
+           AND NOT current_setting('transaction_read_only')::boolean
+    FROM pg_index JOIN pg_class c ON c.oid = indexrelid
+    WHERE NOT indisvalid AND relkind = 'i' AND NOT EXISTS (
+        SELECT FROM pg_locks l JOIN pg_database d ON d.oid = l.database
+        LEFT JOIN pg_stat_progress_create_index p USING (pid)
+        WHERE d.datname = current_database() AND mode = 'ShareUpdateExclusiveLock'
+          AND pid <> pg_backend_pid() AND (relation = indexrelid OR (
+              relation = indrelid AND COALESCE(p.index_relid, 0) IN (0, indexrelid)
+              AND (p.pid IS NOT NULL OR NOT current_setting('track_activities')::boolean))))
+$$;
+
+-- Free their names, so that a migration that is tried again builds them anew.  Unlike a DROP,
+-- this blocks no query.  Of racing replicas, the one that gets the guard does it.
+CREATE FUNCTION coord_set_leftovers_aside(guard bigint) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    index record;
+BEGIN
+    PERFORM pg_stat_clear_snapshot();
+    IF EXISTS (SELECT FROM coord_leftovers() WHERE in_the_way) THEN
+        IF NOT pg_try_advisory_xact_lock(guard) THEN
+            RAISE SQLSTATE 'DC000';
+        END IF;
+    END IF;
+    FOR index IN SELECT * FROM coord_leftovers() LOOP
+        IF index.in_the_way THEN
+            EXECUTE format('ALTER INDEX %s RENAME TO %I', index.leftover, index.aside);
+        END IF;
+        RAISE WARNING 'index % is invalid, since a concurrent build failed', index.leftover
+        USING HINT = 'Remove it with DROP INDEX CONCURRENTLY.';
     END LOOP;
 END $$;
 
@@ -90,7 +133,7 @@ DECLARE
     obstacle integer;
     holder integer;
 BEGIN
-    PERFORM coord_require_primary('a migration guard');
+    PERFORM coord_require_primary('a migration guard'), coord_refuse_settings();
     IF coord_required('session', session) AND round = 0
        AND coord_have(coord_pair(guard, 5), 'shared pair') THEN
         RAISE object_in_use USING CONSTRAINT = 'coord_guard_held',
@@ -107,12 +150,14 @@ BEGIN
         -- The settings come first, since nothing may fail once the guard is held.  A legacy
         -- key's mark says whose it is.
         BEGIN
-            PERFORM coord_warn_of_leftovers(), coord_apply_settings(lock_ms, statement_ms, session);
+            obstacle := 1;
+            PERFORM coord_set_leftovers_aside(guard),
+                    coord_apply_settings(lock_ms, statement_ms, session);
             obstacle := coord_attempt(
                 keys, modes,
                 CASE WHEN session THEN ARRAY[coord_pair(guard, 5), legacy # guard] END);
             IF obstacle = 0 THEN
-                RETURN true;
+                RETURN session OR coord_protects('a migration guard', false, round > 0);
             END IF;
             RAISE SQLSTATE 'DC000';
         EXCEPTION WHEN SQLSTATE 'DC000' THEN
@@ -198,6 +243,7 @@ BEGIN
         EXIT WHEN coord_guard_round('procedure', round, deadline, name, timeout_ms, lock_timeout_ms,
                                     statement_timeout_ms, true, legacy_key, legacy_class);
     END LOOP;
+    COMMIT; -- the caller's snapshot must be newer than the guard
 END $$;
 
 CREATE FUNCTION coord_migrate_release(name text DEFAULT 'default') RETURNS boolean
@@ -205,9 +251,10 @@ LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
 DECLARE
     guard bigint := coord_hash('dbcoord.migrate:' || coord_word('name', name));
     marks bigint[] := ARRAY(SELECT key FROM coord_my_locks() WHERE pair AND shared);
+    unbuilt regclass;
 BEGIN
-    PERFORM coord_let_go(key, CASE WHEN pair THEN 'exclusive pair' ELSE 'exclusive' END,
-                         key # guard)
+    PERFORM coord_give_up(key, CASE WHEN pair THEN 'exclusive pair' ELSE 'exclusive' END,
+                          key # guard, false)
     FROM coord_my_locks() WHERE NOT shared AND key # guard = ANY (marks);
 
     -- Also if this guard is not held: a rollback after its release brings its settings back.
@@ -217,9 +264,22 @@ BEGIN
         FROM jsonb_each_text(NULLIF(current_setting('dbcoord_portable.earlier', true), '')::jsonb);
         PERFORM set_config('dbcoord_portable.earlier', '', false);
     END IF;
-    RETURN (coord_pair(guard, 5) = ANY (marks)
-            AND coord_let_go(guard, 'exclusive', coord_pair(guard, 5)))
-        OR coord_warn_not_released('migration guard ' || coord_quoted(name), guard, 'exclusive');
+    IF coord_pair(guard, 5) <> ALL (marks) THEN
+        RETURN coord_warn_not_released('migration guard ' || coord_quoted(name), guard,
+                                       'exclusive');
+    END IF;
+
+    -- A build that failed under this guard may have been tried again, and have seemed to succeed.
+    PERFORM pg_stat_clear_snapshot();
+    SELECT leftover INTO unbuilt FROM coord_leftovers() WHERE in_the_way;
+    PERFORM coord_give_up(guard, 'exclusive', coord_pair(guard, 5), false);
+    IF unbuilt IS NOT NULL THEN
+        RAISE object_not_in_prerequisite_state USING CONSTRAINT = 'coord_invalid_index',
+            MESSAGE = format('index %s is invalid, since a concurrent build failed', unbuilt),
+            DETAIL = 'The guard was released. Another call restores the connection''s settings.',
+            HINT = 'Use REINDEX INDEX CONCURRENTLY, or run its migration again under a new guard.';
+    END IF;
+    RETURN true;
 END $$;
 
 --
@@ -257,6 +317,7 @@ BEGIN
     ELSIF statement OPERATOR(pg_catalog.=) '' THEN
         RAISE invalid_parameter_value USING MESSAGE = 'statement must not be empty';
     END IF;
+    PERFORM coord_refuse_settings();
     LOOP
         BEGIN
             PERFORM coord_pass_autovacuum(statement, deadline);

@@ -35,22 +35,51 @@ BEGIN
     RETURN CASE WHEN NOT coord_step_done(step) THEN coord_word('step', step) END;
 END $$;
 
+-- In the extended protocol, only the commit shows whether a claim was alone: it then comes with
+-- no statement of its own.
+CREATE FUNCTION coord_step_alone() RETURNS trigger
+LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+BEGIN
+    IF current_query() IS NULL THEN
+        PERFORM coord_refuse_alone(
+            'a step', NULLIF(current_setting('dbcoord_portable.alone', true), '')::numeric);
+    END IF;
+    RETURN NULL;
+END $$;
+
+CREATE CONSTRAINT TRIGGER dbcoord_alone AFTER INSERT ON coord_steps DEFERRABLE
+    FOR EACH ROW EXECUTE FUNCTION coord_step_alone();
+
 CREATE FUNCTION coord_claim_step(name text, timeout_ms double precision) RETURNS boolean
 LANGUAGE plpgsql SET search_path FROM CURRENT SET lock_timeout = 0 AS $$
 DECLARE
     deadline timestamptz := coord_deadline(COALESCE(timeout_ms, -1));
     key bigint := coord_hash('dbcoord.once:' || name);
+    began numeric := extract(epoch FROM statement_timestamp());
+    stack text;
 BEGIN
     PERFORM coord_require_primary('a step');
     IF NOT has_table_privilege('@schema@.coord_steps', 'INSERT') THEN
         RAISE insufficient_privilege USING MESSAGE = 'permission denied for table coord_steps';
-    ELSIF name IS NULL THEN
+    END IF;
+
+    GET DIAGNOSTICS stack = PG_CONTEXT;
+    IF pg_current_xact_id_if_assigned() IS NULL AND coord_is_idle(stack) THEN
+        IF statement_timestamp() = now() THEN
+            PERFORM coord_refuse_alone('a step', began);
+        ELSIF EXISTS (SELECT FROM pg_cursors WHERE statement = current_query()) THEN
+            PERFORM set_config('dbcoord_portable.alone', began::text, true);
+            SET CONSTRAINTS @schema@.dbcoord_alone DEFERRED;
+        END IF;
+    END IF;
+    IF name IS NULL THEN
         RETURN false;
     END IF;
 
     -- Above READ COMMITTED, a conflict with a row that the snapshot hides raises 40001.
     BEGIN
         PERFORM coord_queue(key, 'exclusive', deadline), coord_limit_wait(deadline);
+        PERFORM coord_check_triggers('@schema@.coord_steps');
         INSERT INTO coord_steps (step) VALUES (name) ON CONFLICT DO NOTHING;
         IF FOUND THEN
             RETURN coord_claimed(key, true);

@@ -61,12 +61,28 @@ BEGIN
             PERFORM FROM coord_lease_store WHERE token = wanted FOR KEY SHARE;
         ELSE
             PERFORM FROM coord_lease_store WHERE token = wanted FOR SHARE;
+            PERFORM coord_check_triggers('@schema@.coord_lease_store');
             INSERT INTO coord_lease_store VALUES (wanted, '', wanted, '', '', now(), now())
             ON CONFLICT DO NOTHING;
         END IF;
         RAISE SQLSTATE 'DC000';
     EXCEPTION WHEN SQLSTATE 'DC000' THEN
     END;
+END $$;
+
+-- nextval() would change the caller's lastval().  The rollback ends the lock, but not the setval().
+-- The first call waits out an ALTER SEQUENCE, which a read would not.
+CREATE FUNCTION coord_draw_token() RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    token bigint;
+BEGIN
+    PERFORM pg_sequence_last_value('@schema@.coord_lease_tokens'),
+            pg_advisory_xact_lock(coord_hash('dbcoord.lease:tokens'));
+    SELECT setval('@schema@.coord_lease_tokens', last_value + is_called::integer) INTO token
+    FROM coord_lease_tokens;
+    RAISE SQLSTATE 'DC000';
+EXCEPTION WHEN SQLSTATE 'DC000' THEN
+    RETURN token;
 END $$;
 
 -- One attempt, which waits for no other call.  NULL if the lease is not to be had now.
@@ -86,6 +102,7 @@ BEGIN
     IF NOT pg_try_advisory_xact_lock(coord_hash('dbcoord.lease_write:' || name)) THEN
         RETURN NULL;
     END IF;
+    PERFORM coord_check_triggers('@schema@.coord_lease_store');
     SELECT * INTO old FROM coord_lease_store WHERE id = wanted.id AND scope = wanted.scope
     FOR NO KEY UPDATE SKIP LOCKED;
     IF old.expires_at > clock_timestamp() THEN
@@ -93,10 +110,15 @@ BEGIN
         WHERE token = old.token AND (owner, rolname) = (wanted.owner, wanted.rolname)
         RETURNING token INTO wanted.token;
     ELSIF pg_try_advisory_xact_lock(coord_hash('dbcoord.lease_fence:' || name)) THEN
+        -- The last owner's checked transactions leave its row as it was.
+        IF old.token IS NOT NULL AND wanted.scope NOT LIKE 'dbcoord.%'
+           AND coord_snapshot_is_old() THEN
+            PERFORM coord_refuse_stale('lease ' || coord_quoted(name), true);
+        END IF;
         DELETE FROM coord_lease_store WHERE token = old.token;
         INSERT INTO coord_lease_store
-        SELECT nextval('@schema@.coord_lease_tokens'), wanted.scope, wanted.id, wanted.owner,
-               wanted.rolname, now, now + ttl
+        SELECT coord_draw_token(), wanted.scope, wanted.id, wanted.owner, wanted.rolname,
+               now, now + ttl
         FROM clock_timestamp() AS now
         WHERE NOT EXISTS (SELECT FROM coord_lease_store
                           WHERE id = wanted.id AND scope = wanted.scope)
@@ -188,6 +210,9 @@ BEGIN
     live := COALESCE(lease.expires_at > clock_timestamp(), false);
 
     IF live THEN
+        IF verb <> 'check' THEN
+            PERFORM coord_check_triggers('@schema@.coord_lease_store');
+        END IF;
         IF NOT EXISTS (
             SELECT FROM pg_roles WHERE pg_has_role(caller, oid, 'MEMBER')
             AND (rolname = lease.rolname OR rolname = 'pg_database_owner'))

@@ -22,6 +22,7 @@
 #include "utils/memutils.h"
 
 #include "core/call.h"
+#include "core/protect.h"
 #include "server/queue.h"
 #include "state/config.h"
 
@@ -61,6 +62,7 @@ call_init(Call *call, WaiterKind kind, Utf8 scope, Request *requests,
 	call->range = 1;
 	call->owner = NULL;
 	call->restarts = false;
+	call->guards_reads = false;
 	call->before_wait = NULL;
 }
 
@@ -239,6 +241,8 @@ attempt_once(Call *call, AttemptFunction attempt)
 	if (unlikely(!attempt(call)))
 		return false;
 
+	if (call->guards_reads)
+		protect_check_snapshot(call);
 	if (call->ngranted > 0)
 		holds_keep(call->requests, call->ngranted, &call->policy, call->now);
 	for (int i = 0; i < call->ngranted; i++)

@@ -46,6 +46,7 @@ struct Call
 	int range;			 /* in that line; 1 unless it is set */
 	ResourceOwner owner; /* of its transaction locks */
 	bool restarts;		 /* each attempt begins with no locks and no requests */
+	bool guards_reads;	 /* the caller must see what earlier holders wrote */
 	Outcome (*before_wait)(
 		Call *call); /* any but OUTCOME_GRANTED ends the call */
 

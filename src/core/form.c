@@ -4,16 +4,12 @@
  */
 #include "postgres.h"
 
-#include "access/xact.h"
-
 #include "base/args.h"
 #include "core/form.h"
 #include "core/grants.h"
+#include "core/protect.h"
 #include "server/callsite.h"
 #include "server/transaction.h"
-
-static bool warned_of_bare_call;
-static bool warned_of_snapshot;
 
 /* Begin a call for "what", under its scope's policy. */
 void
@@ -56,35 +52,6 @@ refuse_within_itself(const LockName *name)
 			errmsg("lock %s cannot be within itself", name_quoted(name)));
 }
 
-static void
-warn_of_bare_call(void)
-{
-	warned_of_bare_call = true;
-	ereport(
-		WARNING, errcode(ERRCODE_NO_ACTIVE_SQL_TRANSACTION),
-		errmsg(
-			"a transaction lock taken outside a transaction block is released at once"),
-		errhint("Take it after BEGIN, or pass session => true."));
-}
-
-static void
-warn_of_mistakes(FunctionCallInfo fcinfo)
-{
-	if (!warned_of_bare_call && callsite_may_be_alone(fcinfo))
-		callsite_complain_if_alone(warn_of_bare_call);
-	else if (!warned_of_snapshot && XactIsoLevel == XACT_REPEATABLE_READ)
-	{
-		warned_of_snapshot = true;
-		ereport(
-			WARNING, errcode(ERRCODE_WARNING),
-			errmsg(
-				"under REPEATABLE READ, this transaction may not see what the lock's last holder committed"),
-			errdetail("Its snapshot is older than the lock."),
-			errhint(
-				"Use READ COMMITTED, or take a session lock before BEGIN."));
-	}
-}
-
 /* A snapshot would hold back vacuum, and the holder's concurrent builds. */
 static Outcome
 drop_snapshot(Call *call)
@@ -112,7 +79,9 @@ form_run(Call *call, FunctionCallInfo fcinfo, Form form,
 	}
 
 	outcome = call_run(call, attempt);
-	if (outcome == OUTCOME_GRANTED && !call->session)
-		warn_of_mistakes(fcinfo);
+	if (outcome == OUTCOME_GRANTED && !call->session &&
+		callsite_is_alone(fcinfo))
+		protect_refuse_at_commit(call->line == NO_LINE ? "a lock" : "a permit",
+								 HINT_BEGIN_OR_SESSION);
 	return outcome;
 }

@@ -7,8 +7,8 @@
  * aborts, and when a stock unlock function or DISCARD ALL may have run.
  *
  * A call goes through holds_open and holds_granted for each request, and then
- * either holds_keep or holds_abandon for all of them.  Only holds_open and the
- * start of holds_keep can raise an error.
+ * either holds_keep or holds_abandon for all of them.  Of these, only holds_open
+ * and the start of holds_keep can raise an error.
  *
  * Transaction locks are taken and released under the resource owner of a
  * transaction or subtransaction, never a cursor's: we do not hear of its end.
@@ -17,6 +17,10 @@
  * along with one that was: an intent or a legacy key.  Implied transaction locks
  * end with the transaction.  Implied session locks form a bundle with the named
  * ones of their call, and are released with the last of those.
+ *
+ * The next holder of an exclusive lock must see what the last one wrote.  So a
+ * session lock that is unlocked before those writes commit is handed on to the
+ * transaction.
  */
 #include "postgres.h"
 
@@ -25,10 +29,12 @@
 #include "utils/memutils.h"
 
 #include "core/holds.h"
+#include "server/callsite.h"
 #include "state/budget.h"
 #include "state/events.h"
 #include "state/stats.h"
 #include "state/vacancy.h"
+#include "state/writers.h"
 
 /* A named grant in a bundle. */
 typedef struct Member
@@ -81,6 +87,12 @@ static dlist_head watched_holds = DLIST_STATIC_INIT(watched_holds);
 
 /* What this transaction may release behind our back. */
 static Doubt doubt;
+
+static uint32 transactions_ended;
+
+/* How many locks this transaction has been handed. */
+static int nhanded_on;
+static bool warned_of_too_many;
 
 /*
  * Nothing says which lock a stock call has released.  In a ledger beyond this
@@ -144,9 +156,8 @@ create_ledger(void)
 	ledger = ledger_create(context, 16, NULL);
 }
 
-/* Set request->hold, before the lock is requested. */
-void
-holds_open(Request *request, bool session)
+static inline void
+open_hold(Request *request, bool session, bool within_budget)
 {
 	Hold *hold;
 	bool found;
@@ -166,9 +177,17 @@ holds_open(Request *request, bool session)
 	request->hold = hold;
 
 	budget_adjust((int) ledger->members);
-	budget_check();
+	if (within_budget)
+		budget_check();
 	hold->posting =
 		board_post(&request->tag, request->mode, session, &request->name);
+}
+
+/* Set request->hold, before the lock is requested. */
+void
+holds_open(Request *request, bool session)
+{
+	open_hold(request, session, true);
 }
 
 static void
@@ -216,6 +235,13 @@ gather_bundle(const Request *requests, int nrequests)
 	return bundle;
 }
 
+/* Within a transaction, this changes only after a command that wrote. */
+static uint64
+current_command(void)
+{
+	return (uint64) transactions_ended << 32 | GetCurrentCommandId(false);
+}
+
 /* A hold's time runs from its first named grant to the release of its last. */
 static void
 start_clock(Hold *hold, const LockName *name, const Policy *policy,
@@ -225,6 +251,9 @@ start_clock(Hold *hold, const LockName *name, const Policy *policy,
 		board_rename(hold->posting, name);
 	publish(hold, now);
 
+	if (hold->lock.session)
+		hold->command = current_command();
+	hold->handed_on = false;
 	hold->log_hold = policy->log_hold;
 	if (policy->max_hold != FOREVER)
 		holdlimit_start(&hold->limit, &hold->lock, hold->posting,
@@ -255,6 +284,8 @@ stop_clock(Hold *hold, TimestampTz now)
 
 	if (hold->limit.posting != NULL)
 		holdlimit_stop(&hold->limit);
+	if (hold->handed_on)
+		return;
 	stats_count_hold(utf8_from_cstring(hold->posting->label.scope), held);
 	if (likely(held <= hold->log_hold))
 		return;
@@ -436,12 +467,131 @@ is_any(const Hold *hold)
 	return true;
 }
 
-/* Release all named session grants but the guards, and count them. */
+/* Take a session hold's lock for the whole transaction too, past any savepoint. */
+static Hold *
+copy_to_transaction(const Hold *hold)
+{
+	const Label *label = &hold->posting->label;
+	Request request = {hold->lock.tag, hold->lock.mode,
+					   .name = {utf8_from_cstring(label->scope),
+								utf8_from_cstring(label->id)},
+					   .line = hold->line};
+	ResourceOwner owner = CurrentResourceOwner;
+
+	open_hold(&request, false, false);
+	nhanded_on += request.hold->count == 0;
+	CurrentResourceOwner = TopTransactionResourceOwner;
+	(void) lockmgr_try(&request.hold->lock);
+	CurrentResourceOwner = owner;
+	holds_granted(request.hold, hold->posting->since);
+	adopt_line(&request);
+	return request.hold;
+}
+
+static bool
+wrote_under(const Hold *hold)
+{
+	if (!TransactionIdIsValid(GetTopTransactionIdIfAny()) || IsInParallelMode())
+		return false;
+	CommandCounterIncrement(); /* the calling statement may have written */
+	return hold->command != current_command() ||
+		   callsite_any_query(query_writes);
+}
+
+/* Call before a user releases the last of a session hold's named grants. */
+static void
+hand_on_if_written(Hold *hold)
+{
+	Hold *heir;
+
+	if (hold->lock.mode != MODE_EXCLUSIVE || hold->is_permit ||
+		!wrote_under(hold))
+		return;
+
+	if (nhanded_on >= max_locks_per_xact && is_users(hold) &&
+		holds_find(&hold->lock.tag, MODE_EXCLUSIVE, false) == NULL)
+	{
+		if (!warned_of_too_many)
+			ereport(
+				WARNING, errcode(ERRCODE_WARNING),
+				errmsg(
+					"further locks are released before this transaction commits"),
+				errdetail(
+					"It already keeps %d that it has unlocked. The next holders of any more may miss its writes.",
+					nhanded_on),
+				errhint(
+					"Commit before you unlock, or raise max_locks_per_transaction."));
+		warned_of_too_many = true;
+		return;
+	}
+
+	for (const Member *member = hold->bundled; member != NULL;
+		 member = member->older)
+	{
+		for (int i = 0; i < member->bundle->nimplied; i++)
+			(void) copy_to_transaction(member->bundle->implied[i]);
+	}
+	heir = copy_to_transaction(hold);
+	if (heir->named > 0)
+		return;
+
+	heir->named = 1;
+	heir->log_hold = hold->log_hold;
+	publish(heir, hold->posting->since);
+	hold->handed_on = true;
+	if (hold->limit.posting != NULL)
+	{
+		holdlimit_start(&heir->limit, &heir->lock, heir->posting,
+						time_until(hold->limit.deadline));
+		heir->limit.limit = hold->limit.limit;
+	}
+}
+
+/* holds_release at a user's request. */
+void
+holds_unlock(Hold *hold)
+{
+	if (hold->named == 1)
+		hand_on_if_written(hold);
+	holds_release(hold);
+}
+
+/* The same for all named session grants but the guards, which it counts. */
 int64
 holds_release_session(void)
 {
+	dlist_iter iter;
+
 	drop_lost();
+	dlist_foreach(iter, &session_holds)
+	{
+		Hold *hold = dlist_container(Hold, node, iter.cur);
+
+		if (hold->named > 0 && is_users(hold))
+			hand_on_if_written(hold);
+	}
 	return release_while(is_users);
+}
+
+static void
+note_writer(dlist_head *holds, FullTransactionId writer)
+{
+	dlist_iter iter;
+
+	dlist_foreach(iter, holds)
+	{
+		const Hold *hold = dlist_container(Hold, node, iter.cur);
+
+		writers_note(&hold->lock.tag, hold->lock.mode, writer);
+	}
+}
+
+/* This transaction has written, and is about to commit or prepare. */
+void
+holds_note_writer(FullTransactionId writer)
+{
+	note_writer(&transaction_holds, writer);
+	note_writer(&session_holds, writer);
 }
 
 /* Note that something in this transaction can release session locks. */
@@ -562,6 +712,9 @@ holds_after_transaction(void)
 		doubt = DOUBT_ALL;
 	holds_reconcile();
 	first = false;
+	transactions_ended++;
+	nhanded_on = 0;
+	warned_of_too_many = false;
 	doubt = DOUBT_NONE;
 }
 

@@ -5,6 +5,8 @@
 #ifndef DBCOORD_HOLDS_H
 #define DBCOORD_HOLDS_H
 
+#include "access/transam.h"
+
 #include "state/holdlimit.h"
 #include "state/policy.h"
 #include "state/waiters.h"
@@ -22,6 +24,8 @@ typedef struct Hold
 	dlist_node watched;		 /* in that list too, or else zeroed */
 	Line line;				 /* to wake when it ends */
 	bool is_permit;
+	bool handed_on; /* its clock runs on in a transaction hold */
+	uint64 command; /* in which a session hold's clock started */
 	Duration log_hold;
 	HoldLimit limit;
 } Hold;
@@ -56,7 +60,9 @@ extern Hold *holds_find(const LOCKTAG *tag, LOCKMODE mode, bool session);
 extern Hold *holds_find_unlost(const LOCKTAG *tag, LOCKMODE mode);
 extern Hold *holds_newest_permit(Line line, bool session);
 extern void holds_release(Hold *hold);
+extern void holds_unlock(Hold *hold);
 extern int64 holds_release_session(void);
+extern void holds_note_writer(FullTransactionId writer);
 
 extern void holds_doubt(Doubt now);
 extern void holds_reconcile(void);

@@ -12,6 +12,7 @@
 #include "base/args.h"
 #include "core/form.h"
 #include "core/grants.h"
+#include "core/protect.h"
 #include "core/report.h"
 #include "guard/settings.h"
 #include "guard/wait.h"
@@ -77,6 +78,7 @@ read_arguments(FunctionCallInfo fcinfo, Form form, GuardCall *guard,
 			  arg_timeout(fcinfo, ARG_TIMEOUT, form == FORM_TRY ? 0 : FOREVER));
 	if (!terms->session)
 		guard->call.owner = callsite_lock_owner();
+	guard->call.guards_reads = true;
 	guard->call.policy.log_hold = LOG_EVERY_HOLD;
 	call_add(&guard->call, &name, terms->tag, MODE_EXCLUSIVE);
 
@@ -138,52 +140,26 @@ warn_if_in_the_way(GuardCall *guard)
 				errhint("Roll back before you try again."));
 }
 
-static void
-warn_of_bare_call(void)
-{
-	ereport(
-		WARNING, errcode(ERRCODE_NO_ACTIVE_SQL_TRANSACTION),
-		errmsg(
-			"the migration guard is released at once, because there is no transaction block"),
-		errhint("Call it after BEGIN, or pass session => true."));
-}
-
-/* Two ways to have the guard and none of its protection. */
-static void
-warn_of_mistakes(const GuardCall *guard)
-{
-	if (guard->commits)
-		return;
-
-	if (callsite_may_be_alone(guard->fcinfo))
-	{
-		if (!guard->call.session)
-			callsite_complain_if_alone(warn_of_bare_call);
-	}
-	else if (IsolationUsesXactSnapshot() &&
-			 (IsTransactionBlock() || !guard->call.session))
-		ereport(
-			WARNING, errcode(ERRCODE_WARNING),
-			errmsg(
-				"the migration guard was taken after this transaction's snapshot"),
-			errdetail(
-				"The transaction may not see what the last holder has done."),
-			errhint("Use READ COMMITTED, or take the guard before BEGIN."));
-}
-
 /*
+ * SERIALIZABLE finds a stale read only if the last holder was serializable too.
+ *
  * A call that holds must not fail.  ereport would serve a pending cancel, and
  * raise over any of the user's text that the client's encoding lacks.  So the
- * warnings have neither the guard's name nor a context.
+ * warning has neither the guard's name nor a context.
  */
 static void
-warn_without_failing(const GuardCall *guard)
+warn_of_old_snapshot(void)
 {
 	ErrorContextCallback *context = error_context_stack;
 
 	HOLD_INTERRUPTS();
 	error_context_stack = NULL;
-	warn_of_mistakes(guard);
+	ereport(
+		WARNING, errcode(ERRCODE_WARNING),
+		errmsg(
+			"the migration guard was taken after this transaction's snapshot"),
+		errdetail("The transaction may not see what the last holder has done."),
+		errhint("Use READ COMMITTED, or take the guard before BEGIN."));
 	error_context_stack = context;
 	RESUME_INTERRUPTS();
 }
@@ -193,6 +169,7 @@ take_guard(FunctionCallInfo fcinfo, Form form)
 {
 	GuardCall guard = {0};
 	GuardTerms terms;
+	bool alone = callsite_is_alone(fcinfo);
 	bool has_jobs;
 	Outcome outcome;
 
@@ -234,7 +211,11 @@ take_guard(FunctionCallInfo fcinfo, Form form)
 
 	events_note(EVENT_GUARD_TAKEN, &guard.requests[0].name,
 				guard.call.contended ? guard.call.episode.duration : 0, NULL);
-	warn_without_failing(&guard);
+	if (alone && !terms.session)
+		protect_refuse_at_commit("a migration guard", HINT_BEGIN_OR_SESSION);
+	else if (IsolationIsSerializable() &&
+			 (IsTransactionBlock() || !terms.session))
+		warn_of_old_snapshot();
 	return true;
 }
 
@@ -280,7 +261,7 @@ dbcoord_migrate_release(PG_FUNCTION_ARGS)
 		PG_RETURN_BOOL(false);
 	}
 
-	holds_release(hold);
+	holds_unlock(hold);
 	guard_settings_follow();
 	if (!guard_is_held())
 		worker_start_if_wanted();

@@ -290,6 +290,7 @@ try_acquire(LeaseCall *call)
 										   &call->row_obstacle);
 	if (done)
 		lease_remember(call->store, wanted);
+	call->call.guards_reads = live == NULL && call->permits == 0;
 	return done;
 }
 

@@ -139,6 +139,7 @@ lock_ids(FunctionCallInfo fcinfo, Form form, Utf8 scope, const Utf8 *ids,
 	add_named(&call, ids, nids, mode);
 	check_implied(&call, nimplied, has_legacy);
 
+	call.guards_reads = true;
 	outcome = form_run(&call, fcinfo, form, call_take_all);
 	if (outcome != OUTCOME_GRANTED && form != FORM_TRY)
 		report_refusal(&call.episode, outcome,
@@ -235,7 +236,7 @@ dbcoord_unlock(PG_FUNCTION_ARGS)
 		warn_not_released(psprintf("lock %s", name_quoted(&name)), &tag, mode);
 		PG_RETURN_BOOL(false);
 	}
-	holds_release(hold);
+	holds_unlock(hold);
 	PG_RETURN_BOOL(true);
 }
 

@@ -24,6 +24,7 @@
 #include "utils/snapmgr.h"
 
 #include "base/args.h"
+#include "core/protect.h"
 #include "core/report.h"
 #include "server/callsite.h"
 #include "server/latest.h"
@@ -164,15 +165,6 @@ attempt_step(Call *call)
 	return done;
 }
 
-static void
-refuse_bare_call(void)
-{
-	ereport(ERROR, errcode(ERRCODE_NO_ACTIVE_SQL_TRANSACTION),
-			errmsg("coord_once alone can only be used in a transaction block"),
-			errdetail("The step would be recorded before it is done."),
-			errhint("Call it after BEGIN, and do the step before COMMIT."));
-}
-
 PG_FUNCTION_INFO_V1(dbcoord_once);
 Datum
 dbcoord_once(PG_FUNCTION_ARGS)
@@ -199,9 +191,8 @@ dbcoord_once(PG_FUNCTION_ARGS)
 	if (allowed != ACLCHECK_OK)
 		aclcheck_error(allowed, OBJECT_TABLE, shape.name);
 
-	/* In a pipeline, the work can also come before the call. */
-	alone = callsite_may_be_alone(fcinfo) &&
-			!TransactionIdIsValid(GetTopTransactionIdIfAny());
+	/* Not afterwards: a trigger on our table is no part of the step's work. */
+	alone = callsite_is_alone(fcinfo);
 
 	outcome = call_run(call, attempt_step);
 	if (outcome != OUTCOME_GRANTED)
@@ -210,7 +201,9 @@ dbcoord_once(PG_FUNCTION_ARGS)
 								 label_quoted(&call->episode.waiter.label),
 								 call->timeout});
 	if (alone)
-		callsite_complain_if_alone(refuse_bare_call);
+		protect_refuse_at_commit(
+			"a step",
+			"Call coord_once after BEGIN, and do the step before COMMIT.");
 
 	if (once.state == STEP_DONE_UNSEEN && IsolationUsesXactSnapshot())
 		ereport(
@@ -231,6 +224,7 @@ dbcoord_step_done(PG_FUNCTION_ARGS)
 	StepState state;
 
 	(void) arg_word(fcinfo, 0, "step");
+	protect_before_read();
 	table = own_table_open(own_relation(own_schema(fcinfo), shape.name),
 						   AccessShareLock, &shape);
 	state = look_up(table, PointerGetDatum(PG_GETARG_TEXT_PP(0)));

@@ -1,15 +1,136 @@
 /*
  * callsite.c
  *	  The shape of the statement that called us.
+ *
+ * Each running query has a silent frame in the server's stack of error contexts,
+ * which an error unwinds at no cost to us.  SPI and every language push frames
+ * too, so the stack also tells whether a function stands between a query and us,
+ * or between the client and that query.
  */
 #include "postgres.h"
 
 #include "access/xact.h"
+#include "catalog/pg_class.h"
+#include "catalog/pg_proc.h"
+#include "executor/executor.h"
+#include "nodes/nodeFuncs.h"
 #include "tcop/pquery.h"
+#include "utils/lsyscache.h"
 
 #include "server/callsite.h"
 
-static void (*complaint)(void);
+/* Has the transaction run more than a client's query that touches no table? */
+static bool saw_work;
+
+static void
+query_frame(void *query)
+{
+}
+
+void
+callsite_enter(ErrorContextCallback *frame, QueryDesc *query)
+{
+	*frame = (ErrorContextCallback){error_context_stack, query_frame, query};
+	error_context_stack = frame;
+}
+
+void
+callsite_leave(const ErrorContextCallback *frame)
+{
+	error_context_stack = frame->previous;
+}
+
+/* Is there no function from this frame down? */
+static bool
+is_clients(const ErrorContextCallback *frame)
+{
+	return frame == NULL ||
+		   (frame->callback == ParamsErrorCallback && frame->previous == NULL);
+}
+
+/* The query that loaded the library while it ran has no frame. */
+static const QueryDesc *
+portal_query(void)
+{
+	return ActivePortal != NULL ? ActivePortal->queryDesc : NULL;
+}
+
+/* The query that itself calls the current function, or NULL. */
+const QueryDesc *
+callsite_query(void)
+{
+	if (is_clients(error_context_stack))
+		return portal_query();
+	return error_context_stack->callback == query_frame
+			   ? error_context_stack->arg
+			   : NULL;
+}
+
+/* Does any running query pass the test? */
+bool
+callsite_any_query(bool (*test)(const QueryDesc *query))
+{
+	for (const ErrorContextCallback *frame = error_context_stack; frame != NULL;
+		 frame = frame->previous)
+	{
+		if (frame->callback == query_frame && test(frame->arg))
+			return true;
+	}
+	return portal_query() != NULL && test(portal_query());
+}
+
+bool
+query_writes(const QueryDesc *query)
+{
+	return query->operation != CMD_SELECT ||
+		   query->plannedstmt->hasModifyingCTE;
+}
+
+/* With "targets", a scan for the rows to update or delete does not count. */
+static bool
+scans_table(PlanState *node, void *targets)
+{
+	switch (nodeTag(node->plan))
+	{
+		case T_SeqScan:
+		case T_SampleScan:
+		case T_IndexScan:
+		case T_IndexOnlyScan:
+		case T_BitmapHeapScan:
+		case T_TidScan:
+		case T_TidRangeScan:
+		case T_ForeignScan:
+		case T_CustomScan:
+			if (targets == NULL ||
+				!ExecRelationIsTargetRelation(targets,
+											  ((Scan *) node->plan)->scanrelid))
+				return true;
+			break;
+#ifdef MERGE_INSERT
+		case T_ModifyTable: /* MERGE inserts because of a row that it missed */
+			if (((ModifyTableState *) node)->mt_merge_subcommands &
+				MERGE_INSERT)
+				return true;
+			break;
+#endif
+		default:
+			break;
+	}
+	return planstate_tree_walker(node, scans_table, targets);
+}
+
+bool
+query_reads_rows(const QueryDesc *query)
+{
+	return scans_table(query->planstate, NULL);
+}
+
+/* The server itself looks for newer versions of the rows that a query changes. */
+bool
+query_reads_other_rows(const QueryDesc *query)
+{
+	return scans_table(query->planstate, query->estate);
+}
 
 /* The one expression that a plan evaluates, or NULL if it does more. */
 static Node *
@@ -54,43 +175,138 @@ callsite_is_bare(FunctionCallInfo fcinfo)
 			   sole_expression(portal->queryDesc->plannedstmt->planTree);
 }
 
-/* May the transaction commit as soon as we return? */
-bool
-callsite_may_be_alone(FunctionCallInfo fcinfo)
+static bool
+names_table(const QueryDesc *query)
 {
-	return !IsTransactionBlock() && callsite_is_bare(fcinfo);
+	ListCell *cell;
+
+	foreach(cell, query->plannedstmt->rtable)
+	{
+		const RangeTblEntry *entry = lfirst(cell);
+
+		if (entry->rtekind == RTE_RELATION && entry->relkind != RELKIND_VIEW)
+			return true;
+	}
+	return false;
+}
+
+/* Is it volatile, and not one of ours that only takes something? */
+static bool
+may_work(Oid function, void *caller)
+{
+	static const char *const takers[] = {"coord_lock",
+										 "coord_try_lock",
+										 "coord_lock_many",
+										 "coord_try_lock_many",
+										 "coord_semaphore_acquire",
+										 "coord_try_semaphore_acquire",
+										 "coord_migrate_guard",
+										 "coord_try_migrate_guard",
+										 "coord_once"};
+	Oid ours = ((FmgrInfo *) caller)->fn_oid;
+
+	if (function == ours || func_volatile(function) != PROVOLATILE_VOLATILE)
+		return false;
+	if (get_func_namespace(function) != get_func_namespace(ours))
+		return true;
+	for (int i = 0; i < (int) lengthof(takers); i++)
+	{
+		if (strcmp(get_func_name(function), takers[i]) == 0)
+			return false;
+	}
+	return true;
+}
+
+static bool
+expression_works(Node *node, void *caller)
+{
+	return node != NULL &&
+		   (check_functions_in_node(node, may_work, caller) ||
+			expression_tree_walker(node, expression_works, caller));
+}
+
+/* Where a node that reads no table can have a volatile call, besides the usual. */
+static void *
+own_expressions(Plan *plan)
+{
+	switch (nodeTag(plan))
+	{
+		case T_Result:
+			return ((Result *) plan)->resconstantqual;
+		case T_FunctionScan:
+			return ((FunctionScan *) plan)->functions;
+		case T_TableFuncScan:
+			return ((TableFuncScan *) plan)->tablefunc;
+		case T_ValuesScan:
+			return ((ValuesScan *) plan)->values_lists;
+		case T_NestLoop:
+		case T_MergeJoin:
+		case T_HashJoin:
+			return ((Join *) plan)->joinqual;
+		case T_Limit:
+			return list_make2(((Limit *) plan)->limitOffset,
+							  ((Limit *) plan)->limitCount);
+		default:
+			return NULL;
+	}
+}
+
+static bool
+plan_works(PlanState *node, void *caller)
+{
+	return expression_works((Node *) node->plan->targetlist, caller) ||
+		   expression_works((Node *) node->plan->qual, caller) ||
+		   expression_works(own_expressions(node->plan), caller) ||
+		   planstate_tree_walker(node, plan_works, caller);
 }
 
 /*
- * In a pipeline, more statements can follow in the same transaction, and the
- * server does not know yet.  So a complaint that the call was alone waits for
- * the commit, and is dropped if another statement comes first.
+ * Is the transaction so far one statement of the client's, which touches no table
+ * and calls nothing that could work?  Only a pipeline can then add to it.
+ */
+bool
+callsite_is_alone(FunctionCallInfo fcinfo)
+{
+	const QueryDesc *query;
+
+	if (IsTransactionBlock() || saw_work ||
+		(MyXactFlags & XACT_FLAGS_PIPELINING) != 0)
+		return false;
+
+	query = callsite_query();
+	return query != NULL &&
+		   (is_clients(error_context_stack) ||
+			is_clients(error_context_stack->previous)) &&
+		   query->dest->mydest != DestIntoRel &&
+		   query->dest->mydest != DestTransientRel && !names_table(query) &&
+		   !plan_works(query->planstate, fcinfo->flinfo);
+}
+
+/*
+ * A statement begins, which is a utility if "query" is NULL.  What runs with no
+ * portal is a deferred trigger, and part of the commit.
  */
 void
-callsite_complain_if_alone(void (*complain)(void))
+callsite_next_statement(const QueryDesc *query)
 {
-	complaint = complain;
+	if (saw_work || ActivePortal == NULL)
+		return;
+	if (is_clients(error_context_stack))
+		saw_work = (MyXactFlags & XACT_FLAGS_PIPELINING) != 0;
+	else
+		saw_work = query != NULL && names_table(query);
 }
 
-/* What runs with no portal is a deferred trigger, and part of the commit. */
-void
-callsite_next_statement(void)
+bool
+callsite_saw_work(void)
 {
-	if (unlikely(complaint != NULL) && ActivePortal != NULL)
-		complaint = NULL;
-}
-
-void
-callsite_before_commit(void)
-{
-	if (unlikely(complaint != NULL))
-		complaint();
+	return saw_work;
 }
 
 void
-callsite_after_transaction(void)
+callsite_forget_work(void)
 {
-	complaint = NULL;
+	saw_work = false;
 }
 
 /*

@@ -92,15 +92,12 @@ def test_transaction_guard_ends_with_its_transaction(db):
 
 
 @pytest.mark.native("Mistakes")
-def test_guard_that_protects_nothing_warns(db):
-    session = db.connect()
-    assert session.one(BOUND_GUARD)
-    session.run("SET default_transaction_isolation = 'repeatable read'")
+def test_guard_under_a_serializable_snapshot_warns(session):
+    session.run("SET default_transaction_isolation = serializable")
     for query in [GUARD, RELEASE, CALL, RELEASE, "BEGIN", BOUND_GUARD]:
         session.run(query)
-    at_once, snapshot = session.notices
-    assert at_once.startswith("WARNING: the migration guard is released at once")
-    assert "was taken after this transaction's snapshot" in snapshot
+    [warning] = session.notices
+    assert "after this transaction's snapshot" in warning
 
 
 def test_call_needs_a_transaction_of_its_own(db):
@@ -229,7 +226,7 @@ def test_a_name_that_the_client_cannot_read_does_not_fail_a_warning(db, call):
     db.admin.run("""CREATE FUNCTION in_the_context() RETURNS bool LANGUAGE plpgsql
                     AS $$BEGIN PERFORM coord_migrate_guard('€'); RETURN true; END$$""")
     session = db.connect(client_encoding="LATIN1")
-    session.run("BEGIN ISOLATION LEVEL REPEATABLE READ")
+    session.run("BEGIN ISOLATION LEVEL SERIALIZABLE")
     assert session.one(f"SELECT {call}") and len(session.notices) == 1
 
 

@@ -342,3 +342,14 @@ def test_expired_rows_do_not_pile_up(db):
     for n in range(51):
         release(db.admin, acquire(db.admin, "a"))
     assert db.admin.all("SELECT token FROM coord_lease_store") == [(kept,)]
+
+
+def test_no_call_changes_lastval(session):
+    token = acquire(session, "a")
+    with raises("55000"):
+        session.run("SELECT lastval()")
+    session.run("CREATE SEQUENCE ids START 500; SELECT nextval('ids')")
+    assert renew(session, token) and release(session, token)
+    assert acquire(session, "b") == token + 1
+    assert session.one("SELECT coord_semaphore_lease('job', 2, 1, 'a', 1000)") == token + 2
+    assert session.one("SELECT lastval()") == 500

@@ -129,6 +129,17 @@ def test_deadlock_is_retried_and_the_work_commits_once(db, probe, holder):
     assert db.admin.one("SELECT count(*) FROM done") == 1
 
 
+def test_a_stale_snapshot_is_retried(db, probe, holder):
+    db.admin.run("DROP TABLE IF EXISTS seats; CREATE TABLE seats ()")
+    isolate = "SELECT set_config('default_transaction_isolation', '{}', false)".format
+    probe("job", "text", -1, isolate("repeatable read"))
+    answer = background(probe, "account", "integer", -1, "SELECT count(*)::text FROM seats")
+    wait_until(lambda: db.admin.all("SELECT FROM coord_locks WHERE NOT granted"))
+    holder.run("INSERT INTO public.seats DEFAULT VALUES; SELECT coord_unlock_all()")
+    assert answer.result(PATIENCE) == "1"
+    probe("job", "text", -1, isolate("read committed"))
+
+
 def test_active_record_snippet_bypasses_the_query_cache(db, examples):
     """Each line has what a plain select_value gives, and then what the snippet gives."""
     db.admin.run("CREATE TABLE balances AS SELECT 1 AS amount")

@@ -9,10 +9,9 @@ from harness import raises
 
 ONCE = "SELECT coord_once('seed')"
 WORK = "INSERT INTO work VALUES (1)"
-LOCKS = {"SELECT coord_lock('s', 1)": "SELECT coord_try_lock('s', 1) IS TRUE",
-         "SELECT * FROM coord_try_lock('s', 1)": "SELECT coord_try_lock('s', 1) IS TRUE",
-         "SELECT coord_lock_many('s', '{1}')": "SELECT coord_try_lock('s', 1) IS TRUE",
-         BOUND_GUARD: TRY}
+TRY_LOCK = "SELECT coord_try_lock('s', 1, session => true)"
+LOCKS = {"SELECT coord_lock('s', 1)": TRY_LOCK, "SELECT * FROM coord_try_lock('s', 1)": TRY_LOCK,
+         "SELECT coord_lock_many('s', '{1}')": TRY_LOCK, BOUND_GUARD: TRY}
 
 
 @pytest.fixture
@@ -46,7 +45,7 @@ def outcome(db):
 
 
 @pytest.mark.parametrize("take", LOCKS)
-def test_a_first_lock_is_held_for_the_work_and_draws_no_warning(db, worker, take):
+def test_a_first_lock_is_held_for_the_work(db, worker, take):
     with worker.conn.pipeline():
         assert worker.one(take)
         assert worker.one(f"{WORK} RETURNING n")
@@ -81,13 +80,11 @@ def test_a_step_is_undone_with_the_work_of_its_pipeline(db, worker):
 
 
 @pytest.mark.parametrize("protocol", ["simple", "extended", "pipeline"])
-def test_a_lock_alone_in_its_transaction_warns(db, worker, protocol):
+def test_a_lock_alone_in_its_transaction_is_refused(worker, protocol):
     for take in LOCKS:
-        session = db.connect()  # A connection is warned only once.
-        session.run(WORK)  # An earlier transaction's work does not count.
-        alone(session, protocol, take)
-        [warning] = session.notices
-        assert warning.startswith("WARNING") and "released at once" in warning
+        worker.run(WORK)  # An earlier transaction's work does not count.
+        with raises("25P01"):
+            alone(worker, protocol, take)
 
 
 @pytest.mark.parametrize("protocol", ["simple", "extended", "pipeline"])
@@ -96,4 +93,4 @@ def test_a_step_alone_in_its_transaction_is_refused(db, worker, protocol):
     with raises("25P01"):
         alone(worker, protocol, ONCE)
     assert outcome(db) == (False, 1)
-    assert db.admin.one("SELECT coord_once('seed', 0) IS TRUE")
+    assert db.admin.one("SELECT coord_once('seed', 0) WHERE random() < 1")

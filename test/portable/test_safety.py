@@ -33,8 +33,9 @@ SHADOWS = r"""
     LOOP EXECUTE statement; END LOOP; END $$"""
 
 CALLS = [
-    "SELECT public.coord_lock('s', 1) AND public.coord_try_lock('s', 2, within => '{p:1}')",
-    "SELECT public.coord_lock('s', 1, within => '{p:1}', legacy_key => 7)",
+    "SELECT public.coord_lock('s', 1) AND public.coord_try_lock('s', 2, within => '{p:1}')"
+    " FROM public.words LIMIT 1",
+    "SELECT public.coord_lock('s', 1, within => '{p:1}', legacy_key => 7), pg_sleep(0)",
     "SELECT public.coord_try_lock_many('s', '{1,2}', 5, 'shared', true)",
     "SELECT public.coord_held('s', 1, 'shared') AND public.coord_unlock('s', 1, 'shared')",
     "CALL public.coord_lock_acquire('s', 3)", "CALL public.coord_permit_acquire('u', 1, 2)",
@@ -184,8 +185,8 @@ def test_dbcoord_run_keeps_a_schedule(start):  # noqa: F811
     assert [start(*LOCK, "--every", "1000 days", "--", "false").status() for _ in "12"] == [1, 0]
 
 
-def test_a_guard_warns_of_an_interrupted_build(db):
-    """But not of one under way, or of a partitioned index, which is invalid until it is whole."""
+def test_a_guard_leaves_a_build_that_is_under_way(db):
+    """And a partitioned index, which is invalid until it is whole."""
     db.admin.run("""CREATE TABLE t (n int); CREATE TABLE p (n int) PARTITION BY LIST (n);
                     CREATE TABLE p1 PARTITION OF p DEFAULT; CREATE INDEX ON ONLY p (n)""")
     snapshot, builder, replica = old_snapshot(db), db.connect(), db.connect()
@@ -193,9 +194,57 @@ def test_a_guard_warns_of_an_interrupted_build(db):
     stalled_build(db, snapshot)
     replica.run(f"{GUARD}; {RELEASE}")
     assert replica.notices == []
+    snapshot.run("COMMIT")
+    build.result(PATIENCE)
+    assert replica.one("SELECT indisvalid FROM pg_index WHERE indexrelid = 'i'::regclass")
 
-    db.admin.run("SELECT pg_cancel_backend(%s)", builder.pid)
-    assert build.exception().sqlstate == "57014"
-    replica.run(GUARD)
-    [warning] = replica.notices
-    assert "index public.i is invalid" in str(warning)
+
+UNIQUE = "CREATE UNIQUE INDEX CONCURRENTLY IF NOT EXISTS i ON t (n)"
+
+
+@pytest.fixture
+def timed_out(db):
+    """The owner's connection, whose guard has ended a concurrent build."""
+    owner, writer = db.connect(db.owner()), db.connect()
+    owner.run("CREATE TABLE t (n int)")
+    writer.run("BEGIN; INSERT INTO t VALUES (1)")
+    owner.run("CALL coord_migrate_acquire(lock_timeout_ms => 50)")
+    with raises("55P03"):
+        owner.run(UNIQUE)
+    writer.run("COMMIT")
+    return owner
+
+
+@pytest.mark.parametrize("guard", [GUARD, "CALL coord_migrate_acquire()"])
+def test_the_next_guard_lets_a_failed_build_be_done_again(db, timed_out, guard):
+    timed_out.close()
+    stranger, replica = db.connect(db.role()), db.connect(db.owner())
+    stranger.run(f"{GUARD}; {RELEASE}")
+    for _ in range(2):
+        replica.run(guard)
+        replica.run(UNIQUE)
+        assert replica.one(RELEASE)
+    with raises("23505"):
+        replica.run("INSERT INTO t VALUES (1)")
+    assert "index public.invalid_" in replica.notices[0]
+
+
+def test_a_retry_under_the_same_guard_fails_at_its_release(db, timed_out):
+    timed_out.run(UNIQUE)
+    with raises("55000", "coord_invalid_index"):
+        timed_out.run(RELEASE)
+    assert db.admin.one("SELECT coord_try_migrate_guard()")
+    assert not timed_out.one(RELEASE) and timed_out.one("SHOW lock_timeout") == "0"
+
+
+def test_settings_that_it_cannot_keep_are_refused(db, session):
+    calls = [GUARD, "CALL coord_migrate_acquire()", "SELECT coord_ddl('SELECT')"]
+    for setting in ["online_ddl = on", "online_ddl = 'limit'", "pace_ddl = on", "max_locks = 5",
+                    "ddl_background = on", "ddl_max_stall = 100", "ddl_max_stall = '0.1s'"]:
+        session.run(f"RESET ALL; SET dbcoord.{setting}")
+        for call in calls:
+            with raises("0A000"):
+                session.run(call)
+    for setting in ["online_ddl = AUTO", "online_ddl = off", "ddl_max_stall = '1min'"]:
+        session.run(f"RESET ALL; SET dbcoord.{setting}")
+        assert session.one(calls[2]) and session.one(GUARD) and session.one(RELEASE)
