@@ -57,18 +57,14 @@ def throughput(server, name, scripts, clients=1, rounds=5, protocol="prepared", 
 
 
 def bare_key(server):
-    alone = "SELECT {}".format
     with one_core(server):
-        for name, form, call, protocol, options in [
-                ("A transaction with a lock, prepared", transaction, BOUNDED, "prepared",
-                 {"headline": True}),
-                ("A transaction with a lock, unprepared", transaction, BOUNDED, "simple",
+        for name, call, protocol, options in [
+                ("A transaction with a lock, prepared", BOUNDED, "prepared", {"headline": True}),
+                ("A transaction with a lock, unprepared", BOUNDED, "simple",
                  {"headline": True, "at_least": 0.9}),
-                ("The same with every argument written out", transaction, IN_FULL, "simple", {}),
-                ("A lock alone, prepared", alone, BOUNDED, "prepared", {}),
-                ("A lock alone, unprepared", alone, BOUNDED, "simple", {})]:
+                ("The same with every argument written out", IN_FULL, "simple", {})]:
             yield throughput(server, f"{name}, beside a bare key",
-                             [form(each.format(":id")) for each in (call, BARE)],
+                             [transaction(each.format(":id")) for each in (call, BARE)],
                              protocol=protocol, **options)
 
 
@@ -79,11 +75,13 @@ def hashed_name(server):
             for call in (OURS, STOCK)))
     yield Result("Lock and commit in a server-side loop, beside a hashed name", "µs", ours, stock,
                  at_most=1.15)
-    yield throughput(server, "A lock alone, 4 clients, beside a hashed name",
-                     [f"SELECT {call.format(':id')}" for call in (OURS, STOCK)], 4, at_least=0.95)
+    yield throughput(server, "A transaction with a lock, 4 clients, beside a hashed name",
+                     [transaction(call.format(":id")) for call in (OURS, STOCK)], 4,
+                     at_least=0.95)
     with one_core(server):
         yield throughput(server, "Three levels, beside three stock calls in one statement",
-                         [f"SELECT {OUR_TREE}", f"SELECT {', '.join(STOCK_TREE)}"], at_least=0.95)
+                         [transaction(OUR_TREE), transaction(", ".join(STOCK_TREE))],
+                         at_least=0.95)
 
 
 def wrappers(server):
@@ -95,7 +93,8 @@ def wrappers(server):
     yield Result("Server-side loop, beside a PL/pgSQL wrapper with statistics", "/s",
                  ours, wrapped, at_least=2.5)
     yield throughput(server, "Over the wire, 4 clients, beside that wrapper",
-                     [f"SELECT {call.format(':id')}" for call in (OURS, WRAPPED)], 4, at_least=2.5)
+                     [transaction(call.format(":id")) for call in (OURS, WRAPPED)], 4,
+                     at_least=2.5)
 
     recipe = "SET LOCAL lock_timeout = '10s';\n" + "".join(f"SELECT {c};\n" for c in STOCK_TREE)
     with one_core(server):

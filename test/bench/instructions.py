@@ -5,7 +5,7 @@ import shutil
 import time
 
 from cluster import Cluster, private_directory
-from cost import BARE, BOUNDED, DEFINE, IN_FULL, OURS, STOCK, VARIABLES
+from cost import BARE, BOUNDED, DEFINE, IN_FULL, OURS, STOCK, VARIABLES, transaction
 from installation import CHECKOUT
 from measure import Result, connect, loop, progress
 from rivals import ID, LEASE, TABLE, TABLE_LEASE
@@ -30,7 +30,7 @@ def on_connection(work):
 
 def lookups(first):
     def work(conn, count):
-        conn.execute(f"SELECT {first}")
+        conn.execute(transaction(first))
         conn.prepare_threshold = 0
         for i in range(count):
             conn.execute("SELECT * FROM plain WHERE id = %s", [40_000 + i % 100])
@@ -64,7 +64,7 @@ def by_pgbench(script, protocol="prepared"):
 
 
 def selecting(*calls, protocol="prepared"):
-    return by_pgbench(f"{VARIABLES}SELECT {', '.join(calls)}", protocol)
+    return by_pgbench(VARIABLES + transaction(", ".join(calls)), protocol)
 
 
 def with_grant(work):

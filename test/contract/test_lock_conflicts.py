@@ -52,7 +52,7 @@ def test_stock_locks_and_ours_exclude_each_other(db, stock_key, call):
     for (stock_mode, suffix), mode in itertools.product(
             [("exclusive", ""), ("shared", "_shared")], ["exclusive", "shared"]):
         take_old = old, f"SELECT pg_try_advisory_xact_lock{suffix}({stock_key})"
-        take_new = new, f"SELECT coord_try_lock({call}, mode => '{mode}')"
+        take_new = new, f"SELECT coord_try_lock({call}, mode => '{mode}') WHERE random() < 1"
         for (first, take), (second, ask) in itertools.permutations([take_old, take_new]):
             first.run("BEGIN")
             assert first.one(take)
@@ -118,7 +118,8 @@ def test_one_call_takes_the_legacy_key_then_within_then_keys_ascending(db):
     holder.run("SELECT pg_advisory_lock(k) FROM unnest(%s::bigint[]) k", order)
 
     call = caller.start(
-        "SELECT coord_lock_many('s', %s::int[], -1, within => %s, legacy_key => 77)",
+        "SELECT coord_lock_many('s', %s::int[], -1, within => %s, legacy_key => 77)"
+        " WHERE random() < 1",
         list(range(8)), parents)
     for position, awaited in enumerate(order):
         db.wait_blocked(caller)

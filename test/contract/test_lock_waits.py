@@ -53,7 +53,7 @@ def test_a_refusal_names_stock_prepared_and_several_holders(db):
 def test_a_child_behind_a_waiting_parent_is_told_so(db):
     child, parent, caller = db.connect(), db.connect(), db.connect()
     child.run("BEGIN; SELECT coord_lock('card', 1, within => '{account:1}')")
-    waiting = parent.start("SELECT coord_lock('account', 1, -1)")
+    waiting = parent.start("SELECT coord_lock('account', 1, -1, session => true)")
     db.wait_blocked(parent)
     diag = refusal(caller, "coord_lock('card', 2, 1, within => '{account:1}')")
     assert diag.message_detail == f'Lock "account:1" is promised first to process {parent.pid}.'
@@ -89,7 +89,7 @@ def test_one_deadline_covers_the_whole_call(db):
 def test_a_waiter_sleeps_in_the_servers_queue_whatever_lock_timeout_says(db, holder, timeout):
     caller = db.connect()
     caller.run("SET lock_timeout = 1; SET deadlock_timeout = 1")
-    waiting = caller.start(f"SELECT coord_lock('account', 42, {timeout})")
+    waiting = caller.start(f"SELECT coord_lock('account', 42, {timeout}) WHERE random() < 1")
     wait_until(lambda: db.admin.all("""
         SELECT FROM pg_locks JOIN pg_stat_activity USING (pid)
         WHERE pid = %s AND wait_event = 'advisory' AND now() - waitstart > '30 ms'""", caller.pid))

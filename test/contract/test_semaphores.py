@@ -21,6 +21,7 @@ def test_each_call_takes_one_more_permit(db, session):
 
 
 def test_all_1024_permits_and_no_more(session):
+    session.run("BEGIN")
     assert session.one("""SELECT array_agg(coord_try_semaphore_acquire('export', 7, 1024))
                           FROM generate_series(1, 1025)""") == [*range(1, 1025), None]
 

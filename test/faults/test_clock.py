@@ -52,7 +52,7 @@ def test_a_holder_has_all_of_its_time(stepped):
     db, step = stepped
     db.admin.run("INSERT INTO coord_policy (scope, max_hold_ms) VALUES ('s', %s)", LIMIT)
     holder = db.connect()
-    holder.run("SELECT coord_lock('s', 1) IS TRUE")
+    holder.run("SELECT coord_lock('s', 1) WHERE random() < 1")
     holder.run("SELECT pg_sleep(%s)", LIMIT / 2000)
 
     end = ms_until(db.wait_gone, holder)

@@ -70,16 +70,16 @@ def permit_requests(draw):
 
 def permit_statement(request, timeout):
     name, permits, session, within = request
-    return ("SELECT coord_try_semaphore_acquire(%s, %s::text, %s, %s, %s, %s::text[])",
-            *name.split(":"), permits, timeout, session, within)
+    return ("SELECT coord_try_semaphore_acquire(%s, %s::text, %s, %s, %s, %s::text[])"
+            " WHERE random() < 1", *name.split(":"), permits, timeout, session, within)
 
 
 def lock_statement(request, timeout, trying=False):
     scope, ids, mode, session, within, legacy = request
     many = len(ids) > 1
     function = f"coord{'_try' * trying}_lock{'_many' * many}"
-    return (f"SELECT {function}(%s, %s::text{'[]' * many}, %s, %s, %s, %s::text[], %s)",
-            scope, ids if many else ids[0], timeout, mode, session, within,
+    return (f"SELECT {function}(%s, %s::text{'[]' * many}, %s, %s, %s, %s::text[], %s)"
+            " WHERE random() < 1", scope, ids if many else ids[0], timeout, mode, session, within,
             LEGACY_KEY if legacy else None)
 
 
@@ -264,7 +264,8 @@ class Machine(RuleBasedStateMachine):
         connection, session = self.pick(data)
         if self.pending:  # The guard's waiter might have to give way to it.
             timeout = 0
-        statement = (f"SELECT coord{'_try' * trying}_migrate_guard(%s, %s, %s, 0, %s, %s)",
+        statement = (f"SELECT coord{'_try' * trying}_migrate_guard(%s, %s, %s, 0, %s, %s)"
+                     " WHERE random() < 1",
                      name, timeout, lock_timeout, for_session, LEGACY_KEY if legacy else None)
         call = Call.guard(name, for_session, legacy, lock_timeout)
         if for_session and connection.session_calls(call.targets[0]):

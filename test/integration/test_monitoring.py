@@ -48,7 +48,7 @@ def make_traffic(db, scope):
     holder.run("SELECT coord_lock_many(%s, '{1, 2}'::int[]), pg_sleep(0.01)", scope)
     holder.run("SELECT coord_lock(%s, 'secret', session => true)", scope)
     waiter.run("SELECT coord_try_lock(%s, 'secret', ms) FROM unnest('{0,0,0,20}'::int[]) ms", scope)
-    waiter.start("SELECT coord_lock(%s, 'secret', -1)", scope)
+    waiter.start("SELECT coord_lock(%s, 'secret', -1) WHERE random() < 1", scope)
     db.wait_blocked(waiter)
 
 
@@ -108,7 +108,7 @@ def test_promtool_accepts_any_scope(make_db, encoding):
     session = db.connect(client_encoding="UTF8")
     session.run("SELECT coord_lock(%s, 1), coord_lease_acquire(%s, 1, 'me', 1e6)",
                 ODD_SCOPE, ODD_SCOPE)
-    raw.admin.run(r"SELECT coord_lock(E'bad \xff', 1)")
+    raw.admin.run(r"SELECT coord_lock(E'bad \xff', 1) WHERE random() < 1")
     promtool("check", "metrics", input=session.one("SELECT coord_metrics()").encode())
     samples = metrics(session)
     assert samples[series("dbcoord_leases", database=db.name, scope=ODD_SCOPE)] == 1
@@ -196,7 +196,8 @@ def test_prometheus_scrapes_the_exporter(make_server):
 
         make_traffic(db, "account")
         wait_until(lambda: query('dbcoord_waiting{scope="account"} == 1'))
-        db.admin.run("SELECT coord_lock('account', 1), coord_try_lock('account', 'secret', 1)")
+        db.admin.run("SELECT coord_lock('account', 1), coord_try_lock('account', 'secret', 1)"
+                     " WHERE random() < 1")
         wait_until(lambda: comparable(query(everything)) == comparable(metrics(db.admin)))
         for expression in dashboard_expressions():
             wait_until(lambda: not all(map(math.isnan, query(expression).values())))

@@ -57,7 +57,7 @@ def test_leases_that_change_during_a_repack_are_kept(db):
 
 
 def test_a_step_done_during_a_repack_stays_done(db):
-    once = "SELECT coord_once('seed') IS TRUE"
+    once = "SELECT coord_once('seed') WHERE random() < 1"
     with catching_up(db, "coord_steps"):
         assert db.admin.one(once)
     assert not db.admin.one(once)
@@ -83,7 +83,7 @@ def test_nothing_is_lost_under_traffic(db):
         steps, tokens = set(), set()
         for n in itertools.takewhile(lambda _: not done.wait(0.002), itertools.count()):
             name = f"new {session.pid} {n}"
-            assert session.one("SELECT coord_once(%s) IS TRUE", name)
+            assert session.one("SELECT coord_once(%s) WHERE random() < 1", name)
             steps.add(name)
             tokens.add(token := acquire(session, "a", id=name, timeout=-1))
             assert renew(session, token)

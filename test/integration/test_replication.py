@@ -8,7 +8,7 @@ from leasing import ACQUIRE, HOUR, TOKEN_CALLS, acquire, check, live, release, r
 from permits import lease
 from stored import DUE, contents
 
-ONCE = "SELECT coord_once(%s) IS TRUE"
+ONCE = "SELECT coord_once(%s) WHERE random() < 1"
 STOPS = {"disabled": "ALTER SUBSCRIPTION feed DISABLE", "dropped": "DROP SUBSCRIPTION feed"}
 
 

@@ -65,7 +65,8 @@ def test_every_holder_is_ended_once(db, calls):
     for victim in victims:
         reason, words = last_words(db, victim)
         assert reason == "coord_evicted" and words.endswith('evicted by role "postgres".')
-    assert db.admin.one(EVICT) == 0 and db.admin.one("SELECT coord_try_lock('job', 1)")
+    assert db.admin.one(EVICT) == 0
+    assert db.admin.one("SELECT coord_try_lock('job', 1) WHERE random() < 1")
 
 
 def test_a_guard_and_a_stock_holder_are_ended(db):
@@ -85,7 +86,7 @@ def test_others_are_spared(db, make_db):
     another = having(db, "SELECT coord_lock('job', 2, session => true)")
     db.admin.run("SELECT coord_semaphore_acquire('job', 1, 1, session => true)")
     waiter = db.connect()
-    waiting = waiter.start("SELECT coord_semaphore_acquire('job', 1, 1, -1)")
+    waiting = waiter.start("SELECT coord_semaphore_acquire('job', 1, 1, -1) WHERE random() < 1")
     wait_until(lambda: db.admin.all("SELECT FROM coord_locks WHERE pid = %s AND NOT granted",
                                     waiter.pid))
 

@@ -38,7 +38,7 @@ def granted(db):
 
 
 def admitted(session, call=LOCK):
-    session.run(call)
+    session.run(call if call.startswith("CALL") else f"{call} WHERE random() < 1")
     session.run("SELECT pg_advisory_unlock_all()")
 
 
@@ -164,10 +164,11 @@ def test_a_locked_table_admits_nobody_new(db, granted, lock):
                                      coord_lease_acquire('job', 1, 'a', 1000)"""
                            ) == (False, False, None, None)
         with raises("55P03", "coord_lock_timeout") as error:
-            session.run("SELECT coord_lock('job', 1, 5)")
+            session.run("SELECT coord_lock('job', 1, 5) WHERE random() < 1")
         assert f"held by process {dba.pid}" in error.value.diag.message_detail
 
-    waits = [session.start("SELECT coord_lock('job', 1, -1)") for session in (new, stranger)]
+    waits = [session.start("SELECT coord_lock('job', 1, -1) WHERE random() < 1")
+             for session in (new, stranger)]
     db.wait_blocked(new)
     db.wait_blocked(stranger)
     dba.run("ROLLBACK")
@@ -179,7 +180,7 @@ def test_a_locked_table_admits_nobody_new(db, granted, lock):
 def test_a_locked_table_that_was_never_used_holds_up_nobody(db):
     dba, session = db.connect(), db.connect(db.role())
     dba.run("BEGIN; LOCK coord_grants")
-    assert session.one("SELECT coord_try_lock('job', 1)")
+    assert session.one("SELECT coord_try_lock('job', 1) WHERE random() < 1")
     dba.run("INSERT INTO coord_grants VALUES ('job', 'nobody'); COMMIT")
     refused(session)
 

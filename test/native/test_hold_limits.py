@@ -46,7 +46,7 @@ def test_a_holder_is_ended(db, statements):
         in log_of(db, holder)
     [event] = events(db)
     assert event[:4] == ("hold limit", "s", "x", holder.pid) and event.duration >= LIMIT
-    assert db.admin.one("SELECT coord_try_lock('s', 'x')")
+    assert db.admin.one("SELECT coord_try_lock('s', 'x') WHERE random() < 1")
 
 
 def test_the_client_is_told_why(db):

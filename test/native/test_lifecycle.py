@@ -119,7 +119,7 @@ def test_locks_outlast_dropping_and_creating_the_extension(db):
                          ("p:1", "intent exclusive"): 1}
 
     # The old table's policy went with it.
-    waiting = waiter.start("SELECT coord_lock('s', 1)")
+    waiting = waiter.start("SELECT coord_lock('s', 1) WHERE random() < 1")
     db.wait_blocked(waiter)
     assert holder.one("SELECT coord_unlock('s', 1)") is True
     assert waiting.result() is True
@@ -147,7 +147,7 @@ def test_creating_and_dropping_can_be_rolled_back(make_db):
 
     # Locking does not wait for the drop to be decided.
     db.admin.run("BEGIN; DROP EXTENSION dbcoord")
-    assert session.one("SELECT coord_lock('s', 1)") is True
+    assert session.one("SELECT coord_lock('s', 1) WHERE random() < 1") is True
     db.admin.run("ROLLBACK")
     exercise(session, "public")
 
@@ -216,5 +216,5 @@ def test_finds_its_table_in_any_schema(make_db):
     session = make_db(extension=False).admin
     session.run("""CREATE SCHEMA "odd one"; CREATE EXTENSION dbcoord SCHEMA "odd one";
                    CREATE TABLE coord_steps AS SELECT 'seed' AS step""")
-    assert session.one("""SELECT "odd one".coord_once('seed') IS TRUE""")
+    assert session.one("""SELECT "odd one".coord_once('seed') WHERE random() < 1""")
     assert session.one('SELECT step FROM "odd one".coord_steps') == "seed"

@@ -208,7 +208,7 @@ def test_a_stock_unlock_in_a_big_ledger_frees_intents_at_once(db, session):
     session.run("""SELECT coord_lock('s', n, session => true) FROM generate_series(1, 1500) n;
                    SELECT coord_lock('child', 1, session => true, within => '{p:1}')""")
     session.run("SELECT pg_advisory_unlock(coord_key('child', 1))")
-    assert db.admin.one("SELECT coord_try_lock('p', 1)")
+    assert db.admin.one("SELECT coord_try_lock('p', 1) WHERE random() < 1")
 
     # The view is exact at once, and the statistics by the next call that meets the hold.
     session.run("SELECT pg_advisory_unlock(coord_key('s', 1000))")

@@ -88,11 +88,11 @@ def test_max_waiters_is_for_each_lock(db, holder):
     first, waiting = queue_up(db, "'account', 42, -1")
     queue_up(db, "'account', 42, -1")
     with raises("55P03", "coord_queue_full"):
-        db.admin.run("SELECT coord_lock('account', 42, -1)")
-    assert not db.admin.one("SELECT coord_try_lock('account', 42, -1)")
+        db.admin.run("SELECT coord_lock('account', 42, -1) WHERE random() < 1")
+    assert not db.admin.one("SELECT coord_try_lock('account', 42, -1) WHERE random() < 1")
     assert refusal(db.admin, "'child', 1, -1, within => '{account:42}'") == "queue_full"
     assert refusal(db.admin, "'account', 2, 1") == "lock_timeout"
-    assert holder.one("SELECT coord_lock('account', 42)")
+    assert holder.one("SELECT coord_lock('account', 42) WHERE random() < 1")
 
     db.admin.run("SELECT pg_terminate_backend(%s)", first.pid)
     db.wait_gone(first)
@@ -102,7 +102,8 @@ def test_max_waiters_is_for_each_lock(db, holder):
 def test_a_rush_fills_the_queue_exactly(db, holder):
     db.admin.run("INSERT INTO coord_policy (scope, max_waiters) VALUES ('account', 3)")
     sessions = [db.connect() for _ in range(12)]
-    calls = [session.start("SELECT coord_try_lock('account', 42, -1)") for session in sessions]
+    calls = [session.start("SELECT coord_try_lock('account', 42, -1) WHERE random() < 1")
+             for session in sessions]
     wait_until(lambda: sum(call.done() for call in calls) == 9)
     holder.run("SELECT coord_unlock_all()")
     assert sum(call.result() for call in calls) == 3

@@ -21,20 +21,20 @@ def test_waiters_are_capped_across_databases_except_for_guards(db, make_db):
         database.connect().start("SELECT coord_migrate_guard()")
         wait_until(lambda: database.admin.all(
             "SELECT FROM coord_locks WHERE NOT granted AND datname = current_database()"))
-        database.connect().start("SELECT coord_lock('s', 1, -1)")
+        database.connect().start("SELECT coord_lock('s', 1, -1) WHERE random() < 1")
         database.wait_blocked(database.sessions[-1])
 
     with raises("55P03", "coord_queue_full") as caught:
-        db.admin.run("SELECT coord_lock('s', 1, -1)")
+        db.admin.run("SELECT coord_lock('s', 1, -1) WHERE random() < 1")
     assert "dbcoord.max_waiters" in caught.value.diag.message_hint
     with raises("55P03", "coord_guard_timeout"):
         db.admin.run("SELECT coord_migrate_guard(timeout_ms => 10)")
-    assert db.admin.one("SELECT coord_lock('s', 'free')")
+    assert db.admin.one("SELECT coord_lock('s', 'free') WHERE random() < 1")
 
     db.admin.run("SELECT pg_terminate_backend(%s)", elsewhere.sessions[-1].pid)
     db.wait_gone(elsewhere.sessions[-1])
     with raises("55P03", "coord_lock_timeout"):
-        db.admin.run("SELECT coord_lock('s', 1, 1)")
+        db.admin.run("SELECT coord_lock('s', 1, 1) WHERE random() < 1")
 
 
 @pytest.mark.parametrize("then", ["SHOW dbcoord.max_waiters", "SELECT setting FROM pg_settings"
@@ -109,13 +109,13 @@ def test_only_superusers_set_them_even_before_the_library_is_loaded(db, setting,
     db.admin.run(f"ALTER DATABASE {db.name} SET dbcoord.max_locks = 7")
     session = db.connect(db.role())
     session.start(f"SET dbcoord.{setting} = 99999").exception()  # Refused if preloaded.
-    session.run("SELECT coord_lock('s', 1)")
+    session.run("SELECT coord_lock('s', 1) WHERE random() < 1")
     assert session.one(f"SHOW dbcoord.{setting}") == configured
     with raises("42501"):
         session.run(f"SET dbcoord.{setting} = 99999")
 
     superuser = db.connect(options=f"-c dbcoord.{setting}=99999")
-    superuser.run("SELECT coord_lock('s', 1)")
+    superuser.run("SELECT coord_lock('s', 1) WHERE random() < 1")
     assert superuser.one(f"SHOW dbcoord.{setting}") == "99999"
 
 

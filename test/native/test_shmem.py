@@ -44,7 +44,7 @@ def test_racing_first_callers_share_one_segment_after_each_crash(db):
 
 
 def test_the_segment_outlasts_all_connections(db):
-    db.admin.run("SELECT coord_lock('s', 1)")
+    db.admin.run("SELECT coord_lock('s', 1) WHERE random() < 1")
     first, db.admin = db.admin, db.connect()
     first.close()
     db.wait_gone(first)

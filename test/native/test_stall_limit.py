@@ -241,10 +241,10 @@ def test_tries_that_were_rolled_back_do_not_add_up(db):
 
 @pytest.mark.parametrize("held, waiter", [
     ("SELECT pg_advisory_xact_lock(1)", "SELECT pg_advisory_lock(1)"),
-    ("SELECT coord_lock('job', 1)", "SELECT coord_lock('job', 1, -1)"),
+    ("SELECT coord_lock('job', 1)", "SELECT coord_lock('job', 1, -1) WHERE random() < 1"),
     ("SELECT coord_migrate_guard(session => false)", "SELECT coord_migrate_guard()"),
-    ("SELECT coord_once('step')", "SELECT coord_once('step'), 1"),
-    ("INSERT INTO coord_steps VALUES ('step')", "SELECT coord_once('step'), 1"),
+    ("SELECT coord_once('step')", "SELECT coord_once('step'), random()"),
+    ("INSERT INTO coord_steps VALUES ('step')", "SELECT coord_once('step'), random()"),
     ("LOCK coord_lease_store", "SELECT coord_lease_acquire('job', 1, 'me', 1000, -1)"),
     (ALTER, "ALTER TABLE a ADD y int"), (ALTER, "CREATE INDEX CONCURRENTLY ON a (id)")])
 def test_waits_that_do_not_count(db, held, waiter):

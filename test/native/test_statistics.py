@@ -59,7 +59,7 @@ def test_a_concurrent_run_is_counted_exactly(db):
 def test_contention_is_counted_while_it_lasts_and_when_it_ends(db):
     holder, waiters = db.connect(), [db.connect() for _ in range(4)]
     holder.run("BEGIN; SELECT coord_lock('s', 1)")
-    waits = [waiter.start("SELECT coord_lock('s', 1, -1)") for waiter in waiters]
+    waits = [waiter.start("SELECT coord_lock('s', 1, -1) WHERE random() < 1") for waiter in waiters]
     for waiter in waiters:
         db.wait_blocked(waiter)
     assert counters(db, "s") == dict(holding=1, acquired=1, waiting=4)
@@ -181,7 +181,7 @@ def test_reset_acts_on_one_scope_or_one_database(make_db):
     assert [scopes(other, view) for view in HISTORY] == [{"a"}] * 4
     assert db.admin.one("SELECT stats_reset FROM coord_stats_info") == reset_at
 
-    db.admin.run("SELECT coord_lock('a', 1)")
+    db.admin.run("SELECT coord_lock('a', 1) WHERE random() < 1")
     assert counters(db, "a") == dict(acquired=1, holds=1)
     assert stats(db, "a").stats_since > reset_at
 
@@ -225,7 +225,7 @@ def test_10000_scopes_overflow_in_bounded_memory(make_server):
     db.admin.run("""DO $$ BEGIN FOR i IN 1..10000 LOOP
         PERFORM coord_lock('scope ' || i, i); COMMIT; END LOOP; END $$""")
     db.connect().run("SELECT coord_lock('one more', 1, session => true)")
-    assert not db.admin.one("SELECT coord_try_lock('one more', 1)")
+    assert not db.admin.one("SELECT coord_try_lock('one more', 1) WHERE random() < 1")
     extra = 10000 - before.scope_capacity
     assert db.admin.all("SELECT scope, acquired, holds, holding, busy FROM coord_stats"
                         " WHERE datname IS NULL") == [("dbcoord.overflow", extra + 1, extra, 1, 1)]
@@ -237,7 +237,7 @@ def test_10000_scopes_overflow_in_bounded_memory(make_server):
     survivor = Database(server)
     survivor.admin.run(f"DROP DATABASE {db.name} WITH (FORCE)")
     assert survivor.admin.one("SELECT scopes_used FROM coord_stats_info") == 0
-    survivor.admin.run("SELECT coord_lock('s', 1)")
+    survivor.admin.run("SELECT coord_lock('s', 1) WHERE random() < 1")
     assert counters(survivor, "s") == dict(acquired=1, holds=1)
 
 

@@ -20,7 +20,7 @@ class Kind(NamedTuple):
 
 ACQUIRE = f"SELECT coord_lease_acquire('job', 1, 'a', {48 * HOUR})"
 KINDS = {
-    "claim": Kind(["INSERT"], "SELECT coord_once('seed') IS TRUE"),
+    "claim": Kind(["INSERT"], "SELECT coord_once('seed') WHERE random() < 1"),
     "acquire": Kind(["INSERT"], ACQUIRE),
     "extend": Kind(["UPDATE"], ACQUIRE, (1, HOUR)),
     "renew": Kind(["UPDATE"], f"SELECT coord_lease_renew(1, {48 * HOUR})", (1, HOUR)),

@@ -67,7 +67,10 @@ def _rows(cursor):
 
 
 class Session:
-    """An autocommit connection that keeps its notices: tests write BEGIN themselves."""
+    """An autocommit connection that keeps its notices: tests write BEGIN themselves.
+
+    A lock that is all of its transaction is refused. "WHERE random() < 1" counts as more.
+    """
 
     def __init__(self, dsn, **options):
         self.conn = psycopg.connect(dsn, autocommit=True, prepare_threshold=None,

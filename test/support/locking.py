@@ -9,9 +9,9 @@ MODES = {"ExclusiveLock": "exclusive", "ShareLock": "shared",
 
 # A call for each kind of wait, to be given its timeout_ms. obstruct() makes them wait.
 WAITS = {
-    "lock": "SELECT coord_lock('s', 1, {}) IS TRUE",
+    "lock": "SELECT coord_lock('s', 1, {}) WHERE random() < 1",
     "guard": "SELECT coord_migrate_guard(timeout_ms => {})",
-    "step": "SELECT coord_once('seed', {}) IS TRUE",
+    "step": "SELECT coord_once('seed', {}) WHERE random() < 1",
     "lease": "SELECT coord_lease_acquire('job', 'committed', 'b', 3600000, {})",
     "lease's writer": "SELECT coord_lease_acquire('job', 'open', 'b', 3600000, {})",
 }
