@@ -126,8 +126,8 @@ def backfill(server):
         return under_traffic(server, "off", running(statement))
 
     ours, one = interleave(
-        "backfill", 3, partial(run, f"CALL coord_backfill('big', 'n = n + 1', 'true', {BATCH})"),
-        partial(run, "UPDATE big SET n = n + 1"))
+        "backfill", 3, partial(run, f"CALL coord_backfill('big', 'n = -id', 'true', {BATCH})"),
+        partial(run, "UPDATE big SET n = -id"))
     yield Result(f"Worst stall, backfill in batches of {BATCH} ms", "ms", column(ours, 1),
                  at_most=2 * BATCH)
     yield Result("The same, beside one UPDATE", "ms", column(ours, 1), column(one, 1))

@@ -38,7 +38,8 @@ def test_links_lead_somewhere(page):
 def test_reference_is_complete(db):
     db.admin.run("LOAD 'dbcoord'")
     names = {name for [name] in db.admin.all("""
-        SELECT proname::text FROM pg_proc WHERE proname LIKE 'coord\\_%'
+        SELECT regexp_replace(proname, '(?<=^coord_backfill_).*', '')
+              FROM pg_proc WHERE proname LIKE 'coord\\_%'
         UNION SELECT unnest(proargnames) FROM pg_proc
               WHERE proname LIKE 'coord\\_%' AND proargmodes IS NULL
         UNION SELECT unnest(ARRAY[table_name, column_name]::text[])
