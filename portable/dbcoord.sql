@@ -1556,6 +1556,12 @@ CREATE TABLE IF NOT EXISTS @schema@.coord_schedules (
     run_by       text NOT NULL DEFAULT CURRENT_USER
 );
 
+CREATE OR REPLACE FUNCTION @schema@.coord_local_origin(time_zone text) RETURNS timestamptz LANGUAGE sql
+RETURN (SELECT pg_catalog.timezone(pg_catalog.timezone(time_zone, now)
+                                   OPERATOR(pg_catalog.-) pg_catalog.timezone('UTC', now),
+                                   '2000-01-01'::timestamp)
+        FROM pg_catalog.clock_timestamp() AS now);
+
 -- A SECURITY DEFINER function cannot ask who called it.  A value of this type is proof of that.
 DO $$ BEGIN
     CREATE DOMAIN @schema@.coord_caller AS name CHECK (VALUE = CURRENT_USER);
@@ -1573,6 +1579,22 @@ BEGIN
     RETURN seen;
 END $$;
 
+-- Is the caller's period a later one than that of the last run?  src/schedule/schedule.c explains.
+CREATE OR REPLACE FUNCTION @schema@.coord_follows(
+    last @schema@.coord_schedules, period timestamptz, length interval, now timestamptz)
+RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT CASE
+        WHEN last.period_start >= period THEN false
+        WHEN last.period_start IS NULL OR last.period_start <= period - length THEN true
+        WHEN last.period_start BETWEEN period - (length - day) AND period - day THEN true
+        WHEN last.run_at >= period - LEAST(length / 10, '5 s')
+         AND last.run_at > now - (length - shift) THEN false
+        ELSE last.period_start <= period - (day - shift)
+          OR ((extract(epoch FROM last.period_start) - 946684800) % extract(epoch FROM length) = 0
+              AND last.period_start <= now - length) END
+    FROM LEAST(length * 0.6, '150 min') AS shift, LEAST(length, '24 h') AS day
+$$;
+
 -- The right to insert is to be enough, also for a later period.
 CREATE OR REPLACE FUNCTION @schema@.coord_claim_period(
     caller @schema@.coord_caller, seen @schema@.coord_schedules, every interval, origin timestamptz)
@@ -1580,6 +1602,7 @@ RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER SET search_path FROM CURRENT A
 DECLARE
     key bigint := @schema@.coord_hash('dbcoord.schedule:' || seen.name);
     length interval := make_interval(secs => date_part('epoch', @schema@.coord_required('every', every)));
+    now timestamptz := clock_timestamp() + LEAST(length / 10, '5 s');
     period timestamptz;
 BEGIN
     IF date_trunc('month', every) <> '0' OR date_trunc('day', every) NOT BETWEEN '0' AND every
@@ -1597,19 +1620,18 @@ BEGIN
     -- Older minor releases get date_bin wrong before the origin, so count in exact microseconds.
     SELECT now - make_interval(secs => ((extract(epoch FROM now) - extract(epoch FROM origin))
                                         % seconds + seconds) % seconds)
-    INTO period
-    FROM extract(epoch FROM length) AS seconds,
-         LATERAL (SELECT clock_timestamp() + LEAST(length / 10, '5 s')) AS clock (now);
-    IF seen.period_start >= period THEN
+    INTO period FROM extract(epoch FROM length) AS seconds;
+    IF NOT @schema@.coord_follows(seen, period, length, now) THEN
         RETURN false;
     END IF;
 
     BEGIN
         IF pg_try_advisory_xact_lock(key) THEN
+            PERFORM @schema@.coord_check_triggers('@schema@.coord_schedules');
             INSERT INTO @schema@.coord_schedules AS s VALUES (seen.name, period, clock_timestamp(), caller)
             ON CONFLICT ON CONSTRAINT coord_schedules_pkey DO UPDATE
             SET period_start = period, run_at = excluded.run_at, run_by = caller
-            WHERE s.period_start < period;
+            WHERE @schema@.coord_follows(s, period, length, now);
             IF FOUND THEN
                 RETURN @schema@.coord_claimed(key, true);
             END IF;
@@ -2770,6 +2792,8 @@ COMMENT ON FUNCTION @schema@.coord_once IS
     'true to the one transaction that is to do the step';
 COMMENT ON TABLE @schema@.coord_schedules IS
     'the last period that coord_due gave out for each name; delete a row to make it due again';
+COMMENT ON FUNCTION @schema@.coord_local_origin
+    IS 'the origin with which the periods of coord_due follow the clock of a time zone';
 COMMENT ON FUNCTION @schema@.coord_due
     IS 'true to one caller in each period, and false at once to all others';
 COMMENT ON SEQUENCE @schema@.coord_lease_tokens IS 'the source of fencing tokens';

@@ -6,6 +6,9 @@
  * step, a claim is a lock and a write that end together.  Unlike there, nobody
  * waits for a claim: whoever finds the lock taken is not the one.
  *
+ * Periods have a fixed length.  They follow a time zone's clock because callers
+ * move the origin, so the row's period may overlap the caller's: see follows().
+ *
  * A DBA's work on the table is waited for, under lock_timeout.  To answer false
  * then would skip the period on every replica.
  */
@@ -32,6 +35,9 @@
 /* A call that comes a tenth of a period early, up to this, counts for it. */
 #define MAX_EARLY (5000 * MSEC)
 
+/* More than any zone's clock changes by. */
+#define MAX_SHIFT (150 * USECS_PER_MINUTE)
+
 enum
 {
 	COLUMN_NAME,
@@ -52,11 +58,14 @@ typedef struct DueCall
 	Oid relid;
 	Datum key;
 	LockName name;
+	Duration every;
+	Duration early;
+	TimestampTz now; /* and "early" later */
 	TimestampTz period_start;
 	bool due;
 } DueCall;
 
-/* A day is 24 hours, so that no time zone plays a part. */
+/* A day is 24 hours, so that the session's time zone plays no part. */
 static Duration
 arg_every(FunctionCallInfo fcinfo, int n)
 {
@@ -94,12 +103,41 @@ arg_origin(FunctionCallInfo fcinfo, int n)
 
 /* The origin may lie ahead, and C's remainder keeps the sign. */
 static TimestampTz
-current_period(Duration every, TimestampTz origin)
+period_at(TimestampTz now, Duration every, TimestampTz origin)
 {
-	TimestampTz now = GetCurrentTimestamp() + Min(every / 10, MAX_EARLY);
 	Duration into = (now - origin % every) % every;
 
 	return now - (into < 0 ? into + every : into);
+}
+
+/* Is the caller's period a later one than that of the last run? */
+static bool
+follows(const DueCall *due, TimestampTz start, TimestampTz run_at)
+{
+	Duration shift = Min(due->every / 5 * 3, MAX_SHIFT);
+	Duration day = Min(due->every, USECS_PER_DAY);
+	Duration gap;
+
+	if (start >= due->period_start || start <= due->period_start - due->every)
+		return start < due->period_start;
+
+	/* The periods overlap.  Time zones explain that up to a day either way. */
+	gap = due->period_start - start;
+	if (gap >= day && gap <= due->every - day)
+		return true;
+
+	/* A run that lies in both counts, unless a clock change has put it there. */
+	if (run_at >= due->period_start - due->early &&
+		run_at > due->now - (due->every - shift))
+		return false;
+
+	/*
+	 * A period may be cut short by a clock change, but no further, or replicas in
+	 * two zones would each have a run.  One with the default origin, which is 0,
+	 * gives way once it is over, so that no run is lost in a move to local time.
+	 */
+	return gap >= day - shift ||
+		   (start % due->every == 0 && start <= due->now - due->every);
 }
 
 static void
@@ -128,12 +166,16 @@ is_open(DueCall *due, Relation table, ItemPointer tid)
 	begin_scan(&scan, table, due->key);
 	if ((row = latest_next(&scan)) != NULL)
 	{
-		bool isnull;
-		Datum claimed = heap_getattr(row, COLUMN_PERIOD_START + 1,
-									 RelationGetDescr(table), &isnull);
+		Datum values[NCOLUMNS];
+		bool nulls[NCOLUMNS];
 
+		for (int i = COLUMN_PERIOD_START; i <= COLUMN_RUN_AT; i++)
+			values[i] =
+				heap_getattr(row, i + 1, RelationGetDescr(table), &nulls[i]);
 		*tid = row->t_self;
-		open = isnull || DatumGetTimestampTz(claimed) < due->period_start;
+		open = nulls[COLUMN_PERIOD_START] || nulls[COLUMN_RUN_AT] ||
+			   follows(due, DatumGetTimestampTz(values[COLUMN_PERIOD_START]),
+					   DatumGetTimestampTz(values[COLUMN_RUN_AT]));
 		due->due = !open && ActiveSnapshotSet() &&
 				   TransactionIdIsCurrentTransactionId(
 					   HeapTupleHeaderGetXmin(row->t_data)) &&
@@ -247,12 +289,14 @@ dbcoord_due(PG_FUNCTION_ARGS)
 	DueCall due = {.name = {utf8_from_cstring(SCOPE_SCHEDULE),
 							arg_word(fcinfo, 0, "name")}};
 	Call *call = &due.call;
-	Duration every = arg_every(fcinfo, 1);
 	AclResult allowed;
 	Outcome outcome;
 
 	due.key = PointerGetDatum(PG_GETARG_TEXT_PP(0));
-	due.period_start = current_period(every, arg_origin(fcinfo, 2));
+	due.every = arg_every(fcinfo, 1);
+	due.early = Min(due.every / 10, MAX_EARLY);
+	due.now = GetCurrentTimestamp() + due.early;
+	due.period_start = period_at(due.now, due.every, arg_origin(fcinfo, 2));
 	call_init(call, WAITER_LOCK, due.name.scope, &due.lock, false,
 			  timeouts_lock());
 	call->restarts = true;

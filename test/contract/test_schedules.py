@@ -37,6 +37,11 @@ def test_a_call_just_before_a_period_counts_for_it(session, now, every, ahead, c
     assert session.row(ROWS).period_start == (start if counts else start - every)
 
 
+def test_an_origin_that_moves_by_more_than_time_zones_differ_begins_a_period(session, now):
+    for days_ago, due in (4, True), (3.5, False), (2, True):
+        assert session.one(DUE, 7 * DAY, now - days_ago * DAY) is due
+
+
 def test_replicas_in_any_time_zone_and_at_any_level_run_once_a_period(db):
     db.admin.run("CREATE TABLE runs (period_start timestamptz)")
 
