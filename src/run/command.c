@@ -21,8 +21,6 @@
 #include <err.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <poll.h>
-#include <signal.h>
 #include <sys/wait.h>
 #include <sysexits.h>
 #include <unistd.h>
@@ -35,9 +33,6 @@
 #define EXIT_CANNOT_RUN 126
 #define EXIT_NOT_FOUND 127
 #define EXIT_SIGNAL_BASE 128
-
-/* Added to a signal's number in the pipe. */
-#define FROM_KEYBOARD 0x80
 
 static const int forwarded_signals[] = {SIGHUP,	 SIGINT,  SIGQUIT,
 										SIGTERM, SIGUSR1, SIGUSR2};
@@ -131,26 +126,28 @@ child_has_ended(pid_t child, int *status)
 	return true;
 }
 
+/* Writes one byte to "attempts" if the command starts, and else none or two. */
 static _Noreturn void
-exec_command(char **command, pid_t keeper)
+exec_command(char **command, pid_t keeper, int attempts)
 {
 	int error;
 
 	/* The last resort, for when both of us are killed at once. */
 	die_with_parent();
-	if (getppid() != keeper)
+	if (getppid() != keeper || write(attempts, "", 1) != 1)
 		_exit(EX_OSERR);
 
 	sigprocmask(SIG_SETMASK, &original_mask, NULL);
 	execvp(command[0], command);
 	error = errno;
 	warn("could not run \"%s\"", command[0]);
+	must((int) write(attempts, "", 1), "write");
 	_exit(error == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN);
 }
 
 /* The keeper.  Of its own signals it heeds only SIGCHLD. */
 static int
-keep_command(char **command, int signals, int orders)
+keep_command(char **command, int signals, int orders, int attempts)
 {
 	pid_t keeper = getpid();
 	pid_t child;
@@ -160,16 +157,16 @@ keep_command(char **command, int signals, int orders)
 	adopt_orphans();
 	child = must(fork(), "fork");
 	if (child == 0)
-		exec_command(command, keeper);
+		exec_command(command, keeper, attempts);
+	close(attempts);
 
 	while (!child_has_ended(child, &status))
 	{
 		struct pollfd fds[] = {{orders, POLLIN, 0}, {signals, POLLIN, 0}};
 		unsigned char order;
-		bool from_keyboard;
 
 		poll_until(fds, lengthof(fds), NEVER);
-		(void) read_signal(signals, &from_keyboard);
+		(void) read_signal(signals);
 		if (!fds[0].revents)
 			continue;
 		if (read(orders, &order, 1) != 1)
@@ -183,17 +180,6 @@ keep_command(char **command, int signals, int orders)
 			kill(child, order & ~FROM_KEYBOARD);
 	}
 	return status;
-}
-
-static void
-forward_signal(int signals, int orders)
-{
-	bool from_keyboard;
-	int signo = read_signal(signals, &from_keyboard);
-	unsigned char order = signo | (from_keyboard ? FROM_KEYBOARD : 0);
-
-	if (signo != 0 && signo != SIGCHLD)
-		must((int) write(orders, &order, 1), "write");
 }
 
 /* Returns a descriptor from which the signals that we watch can be read. */
@@ -213,50 +199,59 @@ watch_signals(void)
 	return open_signals(&set);
 }
 
-/* Returns the command's exit status, which means nothing if *lock_lost. */
+/* Returns the command's exit status, or LOCK_LOST. */
 int
-run_command(const Options *options, bool *lock_lost)
+run_command(const Options *options)
 {
 	int signals = watch_signals();
 	const char *loss = NULL;
 	int orders[2];
+	int attempts[2];
+	char bytes[2];
 	pid_t keeper;
 	int status;
 
 	grace_ms = GRACE_BEATS * options->heartbeat_ms;
 	adopt_orphans();
 	must(pipe2(orders, O_CLOEXEC), "pipe");
+	must(pipe2(attempts, O_CLOEXEC), "pipe");
 	keeper = must(fork(), "fork");
 	if (keeper == 0)
 	{
 		close(orders[1]);
-		_exit(keep_command(options->command, signals, orders[0]));
+		_exit(keep_command(options->command, signals, orders[0], attempts[1]));
 	}
+	close(attempts[1]);
+	if (options->every &&
+		!schedule_settle(options, read(attempts[0], bytes, 2) == 1 &&
+									  read(attempts[0], bytes, 1) == 0))
+		loss = "could not record the period";
 
 	/*
 	 * Nothing here may block, or the command would run on without the lock.
 	 * That rules out printing, since stderr may be a full pipe.  We keep the
 	 * read end of ours, so that a late order cannot raise SIGPIPE.
 	 */
-	while (!child_has_ended(keeper, &status) &&
+	while (!loss && !child_has_ended(keeper, &status) &&
 		   (loss = heartbeat_check(options)) == NULL)
 	{
 		struct pollfd fds[] = {connection_pollfd(), {signals, POLLIN, 0}};
+		unsigned char order;
 
 		poll_until(fds, lengthof(fds), heartbeat_due(options));
-		forward_signal(signals, orders[1]);
+		order = read_signal(signals);
+		if (order != 0 && order != SIGCHLD)
+			must((int) write(orders[1], &order, 1), "write");
 	}
 
 	if (loss)
 	{
 		close(orders[1]);
-		resume_reports();
+		hold_reports(false);
 		warnx("%s; ending the command", loss);
 		while (!child_has_ended(keeper, &status))
 			poll(NULL, 0, RECHECK_MS);
 	}
-
-	*lock_lost = loss != NULL;
 	sigprocmask(SIG_SETMASK, &original_mask, NULL);
-	return status;
+	return loss ? LOCK_LOST : status;
 }

@@ -13,9 +13,10 @@
 
 #include "run.h"
 
-static PGconn *conn;
-static bool quiet;
+#define TEXTOID 25
 
+PGconn *conn;
+static bool quiet;
 static bool awaiting_answer;
 static PGresult *answer; /* as much of it as has come */
 
@@ -80,30 +81,11 @@ connection_open(const Options *options, bool primary_only)
 	PQsetNoticeReceiver(conn, receive_notice, NULL);
 }
 
-void
-connection_close(void)
-{
-	PQfinish(conn);
-	conn = NULL;
-}
-
 _Noreturn void
 connection_exit(int status)
 {
-	connection_close();
+	PQfinish(conn);
 	exit(status);
-}
-
-bool
-connection_is_lost(void)
-{
-	return PQstatus(conn) != CONNECTION_OK;
-}
-
-int
-connection_server_version(void)
-{
-	return PQserverVersion(conn);
 }
 
 static PGresult *
@@ -116,14 +98,25 @@ libpq_error(void)
 	return result;
 }
 
-/* With no parameters, sql may be several statements.  A failure is the answer. */
+/*
+ * What the user wrote is bound as text: $1 is the name, $2 --permits, $3 --every
+ * and the rest --within.  With no parameters, sql may be several statements.
+ */
 void
-connection_send(const char *sql, int nparams, const char *const *params)
+connection_send(const char *sql, const Options *parameters)
 {
+	const Options *bound = parameters ? parameters : &(Options){0};
+	const char *values[3 + MAX_WITHIN] = {bound->name, bound->permits,
+										  bound->every};
+	Oid types[lengthof(values)];
+
+	memcpy(&values[3], bound->within, sizeof(bound->within));
+	for (size_t i = 0; i < lengthof(types); i++)
+		types[i] = TEXTOID;
 	awaiting_answer = true;
-	if (!(nparams == 0 ? PQsendQuery(conn, sql)
-					   : PQsendQueryParams(conn, sql, nparams, NULL, params,
-										   NULL, NULL, 0)))
+	if (!(parameters ? PQsendQueryParams(conn, sql, lengthof(values), types,
+										 values, NULL, NULL, 0)
+					 : PQsendQuery(conn, sql)))
 		answer = libpq_error();
 }
 
@@ -157,7 +150,7 @@ connection_receive(void)
 		if (!have_error)
 			answer = result;
 	}
-	if (!awaiting_answer || (PQisBusy(conn) && !connection_is_lost()))
+	if (!awaiting_answer || (PQisBusy(conn) && PQstatus(conn) == CONNECTION_OK))
 		return NULL;
 
 	result = answer;
@@ -182,7 +175,7 @@ connection_await(int64_t timeout_ms)
 			warnx("the server does not answer");
 			break;
 		}
-		if (!connection_is_lost())
+		if (PQstatus(conn) == CONNECTION_OK)
 			poll_until(&ready, 1, deadline);
 	}
 	return result;

@@ -22,9 +22,6 @@
 static_assert(SILENCE_BEATS + GRACE_BEATS < SERVER_BEATS,
 			  "the command must be gone before the lock passes on");
 
-static const char not_held[] =
-	"this connection no longer holds the lock (is a pooler in transaction mode?)";
-
 static bool asking; /* is a question unanswered? */
 static int64_t asked_at;
 static int64_t proved_at;		 /* asked_at of the last yes */
@@ -37,22 +34,14 @@ static int64_t deadline = NEVER; /* for the next yes, once we have asked */
 void
 heartbeat_start(const Options *options)
 {
-	PGresult *result;
-
-	suspend_reports();
+	hold_reports(true);
 	asked_at = proved_at = now_ms();
-	options->kind->send_check(options);
-	result = connection_await(SILENCE_BEATS * options->heartbeat_ms);
-	if (!returned_true(result))
-	{
-		resume_reports();
-		if (succeeded(result))
-			warnx("%s", not_held);
-		else if (result)
-			report(result);
-		connection_exit(EX_UNAVAILABLE);
-	}
-	PQclear(result);
+	lock_send_check(options);
+	if (await_proof(options))
+		return;
+	hold_reports(false);
+	warnx("could not confirm the lock");
+	connection_exit(EX_UNAVAILABLE);
 }
 
 /*
@@ -67,16 +56,16 @@ heartbeat_check(const Options *options)
 
 	if (result)
 	{
-		bool answered = succeeded(result);
-		bool held = returned_true(result);
+		bool answered = succeeded(result) || failed_with(result, "25P01");
+		bool held = said_yes(result);
 
-		/* An error, such as a cancel, says nothing about the lock. */
+		/* Of errors, only "no transaction" says anything about the lock. */
 		if (!answered)
 			report(result);
 		PQclear(result);
 		asking = false;
 		if (answered && !held)
-			return not_held;
+			return "this connection no longer holds the lock";
 		if (held)
 		{
 			proved_at = asked_at;
@@ -84,7 +73,7 @@ heartbeat_check(const Options *options)
 		}
 	}
 
-	if (connection_is_lost())
+	if (PQstatus(conn) != CONNECTION_OK)
 		return "lost the connection and the lock";
 	if (now >= deadline)
 		return "the server has stopped confirming the lock";
@@ -97,7 +86,7 @@ heartbeat_check(const Options *options)
 						   now + options->heartbeat_ms);
 		asking = true;
 		asked_at = now;
-		options->kind->send_check(options);
+		lock_send_check(options);
 	}
 	return NULL;
 }
@@ -107,7 +96,7 @@ int64_t
 heartbeat_due(const Options *options)
 {
 	/* Sending can be what finds it lost, and leaves no socket to wake us. */
-	if (connection_is_lost())
+	if (PQstatus(conn) != CONNECTION_OK)
 		return 0;
 	return asking ? deadline : MIN(deadline, asked_at + options->heartbeat_ms);
 }
@@ -116,15 +105,8 @@ heartbeat_due(const Options *options)
 bool
 heartbeat_stop(const Options *options)
 {
-	PGresult *result;
-
-	resume_reports();
-	if (!asking)
-		return true;
-	result = connection_await(SILENCE_BEATS * options->heartbeat_ms);
-	asking = result == NULL;
-	if (result && !succeeded(result))
-		report(result);
-	PQclear(result);
-	return !asking;
+	hold_reports(false);
+	if (asking)
+		(void) await_proof(options);
+	return PQtransactionStatus(conn) != PQTRANS_ACTIVE;
 }

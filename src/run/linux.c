@@ -44,15 +44,15 @@ open_signals(const sigset_t *set)
 
 /* Returns 0 if none is pending. */
 int
-read_signal(int signals, bool *from_keyboard)
+read_signal(int signals)
 {
 	struct signalfd_siginfo info;
 
-	*from_keyboard = false;
 	if (read(signals, &info, sizeof(info)) <= 0)
 		return 0;
-	*from_keyboard = info.ssi_code == SI_KERNEL &&
-					 (info.ssi_signo == SIGINT || info.ssi_signo == SIGQUIT);
+	if (info.ssi_code == SI_KERNEL &&
+		(info.ssi_signo == SIGINT || info.ssi_signo == SIGQUIT))
+		info.ssi_signo |= FROM_KEYBOARD;
 	return (int) info.ssi_signo;
 }
 

@@ -1,146 +1,155 @@
 /*
  * lock.c
- *		--lock: hold a session lock, or with --permits a session permit.
+ *		Take, check and release a lock, a permit or a migration guard.
  *
- * We must not wait with a snapshot.  If the holder's command builds an index
- * concurrently it waits for that snapshot, and since it does so on another
- * connection, the server would never see the deadlock.
+ * A concurrent index build that sees our snapshot waits for our transaction.
+ * If the build is the holder's command, the server cannot see that deadlock.
+ *
+ * On a direct connection the lock is the session's, and a procedure waits for
+ * it with no snapshot.  Behind a pooler it is a transaction's, which pins the
+ * server's connection.  There we wait in short transactions, and leave the pool
+ * to others in between.  The one that gets the lock takes no further snapshot:
+ * it proves that it still exists by rolling back to a savepoint.
  */
 #include <err.h>
 #include <inttypes.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/param.h>
 #include <sysexits.h>
 
 #include "run.h"
 
-/* Under the 3 s lock_timeout that migrations often have. */
-#define SLICE_MS 2000
+#define QUEUE_MS 250
+#define PAUSE_MS 750
 
-#define SCOPE_AND_ID "split_part($1, ':', 1), substr($1, strpos($1, ':') + 1)"
+#define NAME "split_part($1, ':', 1), substr($1, strpos($1, ':') + 1)"
 #define WITHIN                                                                 \
-	"within => array_remove(ARRAY[$4, $5, $6, $7, $8, $9, $10, $11], NULL)"
-#define LOCK_ARGUMENTS SCOPE_AND_ID ", $2, $3, " WITHIN
-#define PERMIT_ARGUMENTS SCOPE_AND_ID ", $3, $2, " WITHIN
+	", within => array_remove(ARRAY[$4, $5, $6, $7, $8, $9, $10, $11], NULL)"
 
-static const char *
-mode(const Options *options)
+typedef struct Kind
 {
-	return options->shared ? "shared" : "exclusive";
+	const char *noun;
+	const char *function; /* these lack the prefix of all names */
+	const char *procedure;
+	const char *arguments;
+	const char *check;
+	const char *release;
+} Kind;
+
+static const Kind *
+kind_of(const Options *options)
+{
+	static const Kind kinds[] = {
+		{"lock", "lock", "lock_acquire", NAME WITHIN, "held(" NAME ")",
+		 "unlock_all() = 1"},
+		{"lock", "lock", "lock_acquire", NAME WITHIN ", mode => 'shared'",
+		 "held(" NAME ", 'shared')", "unlock_all() = 1"},
+		{"a permit of", "semaphore_acquire", "permit_acquire",
+		 NAME ", $2::integer" WITHIN, "semaphore_held(" NAME ")",
+		 "unlock_all() = 1"},
+		{"migration guard", "migrate_guard", "migrate_acquire", "$1",
+		 "held('dbcoord.migrate', $1)", "migrate_release($1)"}};
+
+	return &kinds[options->guard ? 3 : options->permits ? 2 : options->shared];
 }
 
-/* The procedure waits with no snapshot; the function keeps one. */
+/* Only an error says who is in the way, so the first and last requests raise. */
 static PGresult *
-request_lock(const Options *options, int64_t timeout_ms, bool procedure)
+request(const Options *options, bool first, int64_t left_ms)
 {
-	char timeout[32];
-	const char *params[3 + MAX_WITHIN] = {options->name, timeout,
-										  options->permits ? options->permits
-														   : mode(options)};
-	const char *routine;
+	const Kind *kind = kind_of(options);
+	int64_t queue_ms = first ? 0 : MIN(left_ms, QUEUE_MS);
 
-	snprintf(timeout, sizeof(timeout), "%" PRId64, timeout_ms);
-	memcpy(&params[3], options->within, sizeof(options->within));
-	if (options->permits)
-		routine = procedure ? "coord_permit_acquire(" PERMIT_ARGUMENTS ")"
-							: "coord_semaphore_acquire(" PERMIT_ARGUMENTS
-							  ", session => true)";
+	/* The guard's procedure names the holder by itself, in notices. */
+	if (!pooled && (!first || options->guard))
+		send_query(options, "CALL %s.coord_%s(%s, timeout_ms => %" PRId64 ")",
+				   schema, kind->procedure, kind->arguments,
+				   options->timeout_ms == NO_TIMEOUT ? NO_TIMEOUT : left_ms);
 	else
-		routine = procedure ? "coord_lock_acquire(" LOCK_ARGUMENTS ")"
-							: "coord_lock(" LOCK_ARGUMENTS ", session => true)";
-	send_call(procedure ? "CALL" : "SELECT", routine, lengthof(params), params);
+		send_query(options,
+				   "SELECT %s.coord_%s%s(%s, timeout_ms => %" PRId64
+				   ", session => %s)",
+				   schema, queue_ms > 0 ? "try_" : "", kind->function,
+				   kind->arguments, queue_ms, pooled ? "false" : "true");
 	return await_answer(options);
 }
 
+/* Returns false if an index build has come to wait for this transaction. */
 static bool
-timed_out(const PGresult *result)
+begin_holding(const Options *options)
 {
-	return strcmp(result_field(result, PG_DIAG_CONSTRAINT_NAME),
-				  "coord_lock_timeout") == 0;
+	session_configure(options, false); /* a guard brings settings of its own */
+	return !pooled ||
+		   execute(options,
+				   "SAVEPOINT held; SELECT NOT EXISTS (SELECT FROM pg_locks"
+				   " WHERE locktype = 'virtualxid' AND NOT granted"
+				   " AND pg_backend_pid() = ANY (pg_blocking_pids(pid)))");
 }
 
-static void
-name_holder(const Options *options, const char *what, const PGresult *refusal)
+/* Take the lock, or exit.  "begin" may stand in for session_configure. */
+void
+lock_acquire(const Options *options, void (*begin)(const Options *))
 {
-	if (options->quiet)
-		return;
-	warnx("%s %s \"%s\"", what, options->permits ? "a permit of" : "lock",
-		  options->name);
-	warnx("%s", result_field(refusal, PG_DIAG_MESSAGE_DETAIL));
+	int64_t deadline = deadline_after(options->timeout_ms);
+
+	for (bool first = true;; first = false)
+	{
+		int64_t left_ms;
+		PGresult *result;
+		bool refused, taken, last;
+
+		if (first || pooled)
+			begin ? begin(options) : session_configure(options, pooled);
+		if (!first && pooled) /* or a guard would name its holder each time */
+			execute(options, "SET LOCAL client_min_messages = warning");
+
+		left_ms = MAX(0, deadline - now_ms());
+		result = request(options, first, left_ms);
+		refused =
+			strstr(result_field(result, PG_DIAG_CONSTRAINT_NAME), "_timeout");
+		taken = !refused && said_yes(checked(options, result));
+		last = !first || left_ms == 0 || (options->guard && !pooled);
+		if (refused && !options->quiet)
+		{
+			warnx("%s %s \"%s\"", last ? "gave up on" : "waiting for",
+				  kind_of(options)->noun, options->name);
+			warnx("%s", result_field(result, PG_DIAG_MESSAGE_DETAIL));
+		}
+		PQclear(result);
+
+		if (taken && begin_holding(options))
+			return;
+		if (pooled)
+			execute(options, "ROLLBACK");
+		if (refused && last)
+			connection_exit(EX_TEMPFAIL);
+		if (!first)
+			poll_until(NULL, 0, MIN(deadline, now_ms() + PAUSE_MS));
+	}
+}
+
+/* The answer says yes if the lock is still ours. */
+void
+lock_send_check(const Options *options)
+{
+	if (pooled)
+		send_query(NULL, "ROLLBACK TO held");
+	else
+		send_query(options, "SELECT %s.coord_%s", schema,
+				   kind_of(options)->check);
 }
 
 /*
- * Version 1.0 of the extension lacks the procedure.  There we wait in slices,
- * each with a snapshot of its own, at the price of our place in the queue.
+ * Returns whether the lock was still ours.  Disconnecting alone would free it
+ * too, but perhaps only after we have exited and the next run has asked.
  */
-static PGresult *
-wait_for_lock(const Options *options)
-{
-	int64_t deadline = deadline_after(options->timeout_ms);
-	PGresult *result = NULL;
-
-	if (!extension_is_1_0())
-		return request_lock(options, options->timeout_ms, true);
-	do
-	{
-		int64_t left = deadline - now_ms();
-
-		PQclear(result);
-		result = request_lock(options, MAX(0, MIN(left, SLICE_MS)), false);
-	} while (timed_out(result) && now_ms() < deadline);
-	return result;
-}
-
-/* Take it if that needs no wait.  If not, an open transaction has failed. */
 bool
-try_lock(const Options *options)
+lock_release(const Options *options)
 {
-	PGresult *result = request_lock(options, 0, false);
-	bool taken = !timed_out(result);
-
-	PQclear(taken ? checked(options, result) : result);
-	return taken;
-}
-
-/* We first ask without waiting, since only an error says who is in the way. */
-static void
-acquire_lock(const Options *options)
-{
-	PGresult *result = request_lock(options, 0, false);
-
-	if (timed_out(result) && options->timeout_ms != 0)
-	{
-		name_holder(options, "waiting for", result);
-		PQclear(result);
-		result = wait_for_lock(options);
-	}
-	if (timed_out(result))
-	{
-		name_holder(options, "gave up on", result);
-		PQclear(result);
-		connection_exit(EX_TEMPFAIL);
-	}
-	PQclear(checked(options, result));
-}
-
-static void
-check_lock(const Options *options)
-{
-	const char *params[] = {options->name, mode(options)};
-
-	if (options->permits)
-		send_call("SELECT", "coord_semaphore_held(" SCOPE_AND_ID ")", 1,
-				  params);
+	if (pooled)
+		send_query(NULL, "ROLLBACK TO held; COMMIT");
 	else
-		send_call("SELECT", "coord_held(" SCOPE_AND_ID ", $2)",
-				  lengthof(params), params);
+		send_query(options, "SELECT %s.coord_%s", schema,
+				   kind_of(options)->release);
+	return await_proof(options);
 }
-
-static void
-release_lock(const Options *options)
-{
-	send_call("SELECT", "coord_unlock_all() = 1", 0, NULL);
-}
-
-const HoldKind lock_kind = {acquire_lock, check_lock, release_lock};

@@ -117,12 +117,11 @@ parse_options(int argc, char **argv)
 		switch (c)
 		{
 			case 'g':
-				options.kind = &guard_kind;
+				options.guard = true;
 				options.name = optarg;
 				nlocks++;
 				break;
 			case 'l':
-				options.kind = &lock_kind;
 				options.name = parse_lock_name(optarg);
 				nlocks++;
 				break;
@@ -178,10 +177,10 @@ parse_options(int argc, char **argv)
 
 	if (nlocks != 1)
 		usage_error("exactly one --guard or --lock is required");
-	if (options.kind != &lock_kind && (options.shared || nwithin > 0))
-		usage_error("--shared and --within go with --lock only");
-	if (options.kind != &lock_kind && (options.permits || options.every))
-		usage_error("--permits and --every go with --lock only");
+	if (options.guard &&
+		(options.shared || nwithin > 0 || options.permits || options.every))
+		usage_error(
+			"--shared, --within, --permits and --every go with --lock only");
 	if (options.permits && options.shared)
 		usage_error("a permit cannot be --shared");
 
@@ -202,34 +201,37 @@ parse_options(int argc, char **argv)
 static void
 reserve_standard_descriptors(void)
 {
-	int fd;
+	int fd = 0;
 
-	do
+	while (fd >= 0 && fd <= STDERR_FILENO)
 		fd = open("/dev/null", O_RDWR | O_CLOEXEC);
-	while (fd >= 0 && fd <= STDERR_FILENO);
-	if (fd >= 0)
-		close(fd);
+	close(fd);
 }
 
 int
 main(int argc, char **argv)
 {
 	Options options = parse_options(argc, argv);
-	bool lock_lost;
 	int status;
 
 	reserve_standard_descriptors();
 	exit_on_signals();
 
-	session_acquire(&options);
+	session_open(&options);
+	if (options.every)
+		schedule_acquire(&options);
+	else
+		lock_acquire(&options, NULL);
 	export_ddl_settings(&options);
+
 	heartbeat_start(&options);
-	status = run_command(&options, &lock_lost);
-	if (lock_lost)
+	status = run_command(&options);
+	if (status == LOCK_LOST)
 		return EX_UNAVAILABLE;
 
 	/* Success must mean that the lock was held to the end. */
-	if (!session_release(&options) && status == EXIT_SUCCESS)
-		return EX_UNAVAILABLE;
-	return status;
+	if (heartbeat_stop(&options) && lock_release(&options))
+		connection_exit(status);
+	warnx("the lock may have been lost before the command ended");
+	return status == EXIT_SUCCESS ? EX_UNAVAILABLE : status;
 }

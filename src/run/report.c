@@ -4,14 +4,13 @@
  */
 #include <err.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "run.h"
 
-static bool suspended;
-
-/* The last report while suspended.  It tells why a connection was ended. */
-static char last_message[1024];
-static char last_detail[1024];
+/* While reports are held, the last is kept.  It tells why a connection ended. */
+static bool held;
+static char last[2048];
 
 /* A field of an error or a notice, or "". */
 const char *
@@ -23,25 +22,25 @@ result_field(const PGresult *result, int code)
 }
 
 bool
+failed_with(const PGresult *result, const char *sqlstate)
+{
+	return strncmp(result_field(result, PG_DIAG_SQLSTATE), sqlstate,
+				   strlen(sqlstate)) == 0;
+}
+
+bool
 succeeded(const PGresult *result)
 {
 	return PQresultStatus(result) == PGRES_COMMAND_OK ||
 		   PQresultStatus(result) == PGRES_TUPLES_OK;
 }
 
+/* A command says yes by succeeding, and a query by neither false nor NULL. */
 bool
-returned_true(const PGresult *result)
+said_yes(const PGresult *result)
 {
-	return PQntuples(result) == 1 && *PQgetvalue(result, 0, 0) == 't';
-}
-
-static void
-print(const char *message, const char *detail)
-{
-	if (*message)
-		warnx("%s", message);
-	if (*detail)
-		warnx("%s", detail);
+	return PQresultStatus(result) == PGRES_COMMAND_OK ||
+		   (PQntuples(result) == 1 && !strchr("f", *PQgetvalue(result, 0, 0)));
 }
 
 /* The server's hints are left out, since they are for callers of the SQL. */
@@ -51,28 +50,20 @@ report(const PGresult *result)
 	const char *message = result_field(result, PG_DIAG_MESSAGE_PRIMARY);
 	const char *detail = result_field(result, PG_DIAG_MESSAGE_DETAIL);
 
-	if (suspended && *message)
-	{
-		snprintf(last_message, sizeof(last_message), "%s", message);
-		snprintf(last_detail, sizeof(last_detail), "%s", detail);
-	}
+	if (held && *message)
+		snprintf(last, sizeof(last), "%s%s%s", message, *detail ? ": " : "",
+				 detail);
 	else if (*message)
-		print(message, detail);
-	else if (!suspended) /* libpq's own, which ends in a newline */
+		warnx("%s%s%s", message, *detail ? "\ndbcoord-run: " : "", detail);
+	else if (!held) /* libpq's own, which ends in a newline */
 		fprintf(stderr, "dbcoord-run: %s", PQresultErrorMessage(result));
 }
 
-/* For as long as a write to a full stderr would hold up the heartbeat. */
+/* Hold them for as long as a write to a full stderr would stop the heartbeat. */
 void
-suspend_reports(void)
+hold_reports(bool hold)
 {
-	suspended = true;
-}
-
-void
-resume_reports(void)
-{
-	if (suspended)
-		print(last_message, last_detail);
-	suspended = false;
+	if (held && *last)
+		warnx("%s", last);
+	held = hold;
 }

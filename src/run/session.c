@@ -1,27 +1,47 @@
 /*
  * session.c
- *		Find the primary and the extension, and take and release the lock.
+ *		Find the primary and the extension, set the session up, and run queries.
  *
- * Whatever the user wrote reaches the server as a bound parameter.
+ * A pooler may lend the server's connection to another client whenever no
+ * transaction is open, and may roll ours back if we die.  So behind one, all
+ * that we set or take belongs to a transaction.  A pooler shows itself by the
+ * process id that it makes up for cancel requests.
  */
 #include <err.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sysexits.h>
 
 #include "run.h"
 
-/* Kept to the end.  Its columns follow. */
-static PGresult *database;
+bool pooled;
+const char *schema;
+
+static bool primary_only;
+static PGresult *database; /* kept to the end; its columns follow */
 
 enum
 {
 	DATABASE_NAME,
 	DATABASE_IS_STANDBY,
-	EXTENSION_SCHEMA, /* quoted; NULL without either edition */
-	EXTENSION_VERSION /* NULL for the portable one */
+	DATABASE_PID,
+	DATABASE_SCHEMA /* NULL without either edition */
 };
+
+/* Without options, which are its parameters, it may be several statements. */
+void
+send_query(const Options *options, const char *format, ...)
+{
+	va_list arguments;
+	char *sql;
+
+	va_start(arguments, format);
+	must(vasprintf(&sql, format, arguments), "vasprintf");
+	va_end(arguments);
+	connection_send(sql, options);
+	free(sql);
+}
 
 /* The server keeps to --timeout.  In case it has fallen silent, so do we. */
 PGresult *
@@ -41,160 +61,138 @@ await_answer(const Options *options)
 PGresult *
 checked(const Options *options, PGresult *result)
 {
-	const char *sqlstate = result_field(result, PG_DIAG_SQLSTATE);
 	int status = EX_UNAVAILABLE;
 
 	if (succeeded(result))
 		return result;
 
-	if (strcmp(sqlstate, "55P03") == 0 || strcmp(sqlstate, "40P01") == 0)
+	if (failed_with(result, "55P03") || failed_with(result, "40P01"))
 		status = EX_TEMPFAIL; /* lock not available, deadlock */
-	else if (strncmp(sqlstate, "22", 2) == 0 || strcmp(sqlstate, "54000") == 0)
+	else if (failed_with(result, "22") || failed_with(result, "54000"))
 		status = EX_USAGE; /* a name is bad, or too long */
 
 	if (!options->quiet || status != EX_TEMPFAIL)
 		report(result);
+	if (failed_with(result, "42883"))
+		warnx("the database may need ALTER EXTENSION dbcoord UPDATE");
 	connection_exit(status);
 }
 
-PGresult *
-execute(const Options *options, const char *sql)
+bool
+await_yes(const Options *options)
 {
-	connection_send(sql, 0, NULL);
-	return checked(options, await_answer(options));
+	PGresult *result = checked(options, await_answer(options));
+	bool yes = said_yes(result);
+
+	PQclear(result);
+	return yes;
 }
 
-/* Send "VERB schema.routine". */
-void
-send_call(const char *verb, const char *routine, int nparams,
-		  const char *const *params)
+/* The same within the heartbeat's limit, and a failure is a no. */
+bool
+await_proof(const Options *options)
 {
-	const char *schema = PQgetvalue(database, 0, EXTENSION_SCHEMA);
-	char *sql;
+	PGresult *result = connection_await(SILENCE_BEATS * options->heartbeat_ms);
+	bool yes = said_yes(result);
 
-	if (asprintf(&sql, "%s %s.%s", verb, schema, routine) < 0)
-		errx(EX_OSERR, "out of memory");
-	connection_send(sql, nparams, params);
-	free(sql);
+	if (result && !succeeded(result))
+		report(result);
+	PQclear(result);
+	return yes;
 }
 
 bool
-extension_is_1_0(void)
+execute(const Options *options, const char *sql)
 {
-	return strcmp(PQgetvalue(database, 0, EXTENSION_VERSION), "1.0") == 0;
-}
-
-/* Have the server give up on a silent client after SERVER_BEATS. */
-static void
-set_server_patience(const Options *options)
-{
-	char sql[256];
-
-	snprintf(sql, sizeof(sql),
-			 "SET tcp_keepalives_idle = %d;"
-			 "SET tcp_keepalives_interval = %d;"
-			 "SET tcp_keepalives_count = 3;"
-			 "SET tcp_user_timeout = '%ds'",
-			 beats_in_seconds(options, SERVER_BEATS / 2),
-			 beats_in_seconds(options, SERVER_BEATS / 6),
-			 beats_in_seconds(options, SERVER_BEATS));
-	PQclear(execute(options, sql));
+	connection_send(sql, NULL);
+	return await_yes(options);
 }
 
 /*
  * Timeouts that were set for a role or a database must cut neither the wait
  * nor the hold.  A serializable, deferrable heartbeat would wait for the
  * command's transactions.  Connection checks take us out of the queue if we
- * are killed.
- *
- * We will call what we find, so a portable edition counts only if its owner can
- * act as the database's.
+ * are killed.  The server gives up on a silent client after SERVER_BEATS.
+ * Before 17 there is no transaction_timeout, and another fills its place.
  */
+void
+session_configure(const Options *options, bool begin)
+{
+	send_query(NULL,
+			   "%1$s %2$s statement_timeout = 0; %2$s lock_timeout = 0;"
+			   "%2$s idle_session_timeout = 0;"
+			   "%2$s idle_in_transaction_session_timeout = 0;"
+			   "%2$s default_transaction_isolation = 'read committed';"
+			   "%2$s client_connection_check_interval = '1s';"
+			   "%2$s tcp_keepalives_idle = %3$d;"
+			   "%2$s tcp_keepalives_interval = %4$d;"
+			   "%2$s tcp_keepalives_count = 3; %2$s tcp_user_timeout = '%5$ds';"
+			   "%2$s search_path = pg_catalog; %2$s %6$s = 0",
+			   begin ? "BEGIN ISOLATION LEVEL READ COMMITTED;" : "",
+			   begin || pooled ? "SET LOCAL" : "SET",
+			   beats_in_seconds(options, SERVER_BEATS / 2),
+			   beats_in_seconds(options, SERVER_BEATS / 6),
+			   beats_in_seconds(options, SERVER_BEATS),
+			   PQserverVersion(conn) >= 170000 ? "transaction_timeout"
+											   : "lock_timeout");
+	await_yes(options);
+}
+
+/* Behind a pooler, change to a second connection, which may commit, or back. */
+void
+session_swap(const Options *options)
+{
+	static PGconn *other;
+	PGconn *next = other;
+
+	if (!pooled)
+		return;
+	other = conn;
+	if (!(conn = next))
+		connection_open(options, primary_only);
+}
+
+/* We call what we find, so a portable edition must be the database owner's. */
 static void
-open_session(const Options *options, bool primary_only)
+connect_and_look(const Options *options)
 {
 	connection_open(options, primary_only);
-	PQclear(execute(options,
-					"SET statement_timeout = 0;"
-					"SET lock_timeout = 0;"
-					"SET idle_session_timeout = 0;"
-					"SET default_transaction_isolation = 'read committed';"
-					"SET client_connection_check_interval = '1s';"
-					"SET search_path = pg_catalog"));
-	if (connection_server_version() >= 170000)
-		PQclear(execute(options, "SET transaction_timeout = 0"));
-	database = execute(
-		options,
-		"SELECT current_database(), pg_is_in_recovery(),"
-		" COALESCE(extnamespace, pronamespace)::regnamespace, extversion"
+	session_configure(options, true);
+	send_query(
+		NULL,
+		"SELECT current_database(), pg_is_in_recovery(), pg_backend_pid(),"
+		" COALESCE(extnamespace, pronamespace)::regnamespace"
 		" FROM (SELECT) AS one"
 		" LEFT JOIN pg_extension ON extname = 'dbcoord'"
 		" LEFT JOIN (pg_proc JOIN pg_database ON datname = current_database())"
 		" ON proname = 'coord_portable_version'"
 		" AND pg_has_role(proowner, datdba, 'MEMBER')");
+	database = checked(options, await_answer(options));
+	execute(options, "ROLLBACK");
 }
 
-/* Connect and take the lock, or exit. */
 void
-session_acquire(const Options *options)
+session_open(const Options *options)
 {
 	/*
 	 * The user's target_session_attrs has the first try, since "read-write"
 	 * also passes over a primary that has been fenced.
 	 */
-	open_session(options, false);
+	connect_and_look(options);
 	if (*PQgetvalue(database, 0, DATABASE_IS_STANDBY) == 't')
 	{
 		PQclear(database);
-		connection_close();
-		open_session(options, true);
+		PQfinish(conn);
+		primary_only = true;
+		connect_and_look(options);
 	}
-	if (PQgetisnull(database, 0, EXTENSION_SCHEMA))
+	if (PQgetisnull(database, 0, DATABASE_SCHEMA))
 	{
 		warnx(
 			"database \"%s\" needs CREATE EXTENSION dbcoord, or the portable edition",
 			PQgetvalue(database, 0, DATABASE_NAME));
 		connection_exit(EX_UNAVAILABLE);
 	}
-	if ((options->permits || options->every) && extension_is_1_0())
-	{
-		warnx(
-			"--permits and --every need ALTER EXTENSION dbcoord UPDATE in database \"%s\"",
-			PQgetvalue(database, 0, DATABASE_NAME));
-		connection_exit(EX_UNAVAILABLE);
-	}
-
-	set_server_patience(options);
-	if (options->every)
-		acquire_if_due(options);
-	else
-		options->kind->acquire(options);
-
-	/* A guard brings TCP settings of its own. */
-	set_server_patience(options);
-}
-
-/*
- * Returns whether the lock was still ours.  Disconnecting alone would free it
- * too, but perhaps only after we have exited and the next run has asked.
- */
-bool
-session_release(const Options *options)
-{
-	PGresult *result = NULL;
-	bool was_held;
-
-	if (heartbeat_stop(options))
-	{
-		options->kind->send_release(options);
-		result = connection_await(SILENCE_BEATS * options->heartbeat_ms);
-	}
-	was_held = returned_true(result);
-	if (result && !succeeded(result))
-		report(result);
-	if (!was_held)
-		warnx("the lock may have been lost before the command ended");
-	PQclear(result);
-	connection_close();
-	return was_held;
+	schema = PQgetvalue(database, 0, DATABASE_SCHEMA);
+	pooled = atoi(PQgetvalue(database, 0, DATABASE_PID)) != PQbackendPID(conn);
 }

@@ -1,4 +1,4 @@
-"""dbcoord-run. Its heartbeat is in test_run_heartbeat.py."""
+"""dbcoord-run. Its heartbeat, poolers and schedules have files of their own."""
 
 import contextlib
 import json
@@ -6,7 +6,6 @@ import os
 import re
 import signal
 import subprocess
-import time
 
 import pytest
 
@@ -17,6 +16,17 @@ from running import (FORWARDED, GUARD, LOCK, REPORTER, WORKER, WRAPPED, alive, a
                      both_kinds, cut_connection, held, reset_signals, skip_unless_permitted, stat)
 
 start = running.start
+
+
+def test_each_file_uses_only_those_before_it():
+    source = CHECKOUT / "src/run"
+    _, *parts = re.split(r"^/\* (\w+\.c) \*/$", (source / "run.h").read_text(), flags=re.M)
+    files = parts[::2]
+    assert {*files, "main.c"} == {path.name for path in source.glob("*.c")}
+    for place, file in enumerate(files):
+        later = re.findall(r"^extern [^(;]*?(\w+)[(;]", "".join(parts[2 * place + 3::2]), re.M)
+        code = re.sub(r"/\*.*?\*/", "", (source / file).read_text(), flags=re.S)
+        assert set(later) & set(re.findall(r"\w+", code)) == set(), file
 
 
 # The command line
@@ -245,17 +255,11 @@ def test_pool_wide_timeouts_cut_neither_wait_nor_hold(db, start, installation, k
     assert (holder.finish(), waiter.status()) == (0, 0)
 
 
-@pytest.fixture
-def db_1_0(db):
-    db.admin.run("DROP EXTENSION dbcoord; CREATE EXTENSION dbcoord VERSION '1.0'")
-
-
 def test_lock_waiters_keep_their_places(db, start):
-    def waiting(seconds=0):
+    def waiting():
         return [name for [name] in db.admin.all(
             "SELECT application_name FROM pg_locks JOIN pg_stat_activity USING (pid)"
-            " WHERE datname = current_database() AND NOT granted"
-            " AND waitstart < clock_timestamp() - %s * interval '1s'", seconds)]
+            " WHERE datname = current_database() AND NOT granted")]
 
     holder = start(*LOCK, *WORKER)
     holder.number()
@@ -263,7 +267,6 @@ def test_lock_waiters_keep_their_places(db, start):
     for name in "abc":
         waiters.append(start(*LOCK, *WORKER, env={"PGAPPNAME": name}))
         wait_until(lambda: name in waiting())
-    wait_until(lambda: "a" in waiting(seconds=2.5))  # Longer than a slice of 1.0's wait.
     for waiter in waiters:
         assert holder.finish() == 0
         waiter.number()
@@ -284,21 +287,16 @@ def test_a_lock_that_was_waited_for_has_its_mode_and_parents(db, start):
     assert waiter.finish() == 0
 
 
-@both_kinds
-def test_timeout_with_the_extension_at_1_0(db_1_0, start, kind):
-    start(*kind, *WORKER, env={"PGAPPNAME": "replica-1"}).number()
-    began = time.monotonic()
-    run = start(*kind, "--timeout", "2200", "echo", "ran")
-    assert (run.status(), run.stdout.read()) == (75, "")
-    assert time.monotonic() - began > 2.19
-    assert "replica-1" in run.stderr.read()
+def test_a_guard_can_protect_the_update_of_the_extension(db, start):
+    db.admin.run("DROP EXTENSION dbcoord; CREATE EXTENSION dbcoord VERSION '1.0'")
+    run = start(*LOCK, "--permits", "2", "true")
+    assert run.status() == 69 and "ALTER EXTENSION dbcoord UPDATE" in run.stderr.read()
+    assert start(*GUARD, "psql", "-Xc", "ALTER EXTENSION dbcoord UPDATE").status() == 0
+    assert start(*LOCK, "--permits", "2", "true").status() == 0
 
 
 @both_kinds
-@pytest.mark.parametrize("at_1_0", [False, True], ids=["current", "1.0"])
-def test_a_waiter_lets_the_holder_build_an_index_concurrently(db, start, kind, at_1_0, request):
-    if at_1_0:
-        request.getfixturevalue("db_1_0")
+def test_a_waiter_lets_the_holder_build_an_index_concurrently(db, start, kind):
     db.admin.run("CREATE TABLE t (n int)")
     holder = start(*kind, "sh", "-c", "echo $$; exec psql -Xq -v ON_ERROR_STOP=1")
     holder.number()

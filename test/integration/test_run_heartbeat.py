@@ -33,7 +33,7 @@ def await_beats(db, count):
 
     def enough():
         seen.update(db.admin.all("SELECT query_start FROM pg_stat_activity"
-                                 " WHERE pid = %s AND state = 'idle'", pid))
+                                 " WHERE pid = %s AND state ^@ 'idle'", pid))
         return len(seen) > count
     wait_until(enough)
 
@@ -126,23 +126,26 @@ def test_signals_are_forwarded_while_the_server_stalls(db, start):
     assert run.finish() == 0
 
 
+def deny_every_lock(db):
+    db.admin.run("""ALTER FUNCTION coord_held RENAME TO held;
+                    CREATE FUNCTION coord_held(text, text) RETURNS boolean RETURN false""")
+
+
 @both_kinds
-def test_a_connection_that_answers_without_the_lock_ends_the_command(
-        db, make_pgbouncer, start, kind):
-    pooler = make_pgbouncer("transaction", {"default_pool_size": 1})
-    run = start("-d", pooler.dsn, *QUICK, *kind, *WORKER)
+def test_a_connection_that_answers_without_the_lock_ends_the_command(db, start, kind):
+    run = start(*QUICK, *kind, *WORKER)
     program = run.number()
-    db.server.run("psql", "-d", pooler.dsn, "-c", "SELECT pg_advisory_unlock_all()")
+    deny_every_lock(db)
     assert run.status() == 69
     assert not alive(program)
     assert "no longer holds the lock" in run.stderr.read()
 
 
-def test_the_command_does_not_start_on_a_grant_alone(make_pgbouncer, start):
-    pooler = make_pgbouncer("transaction", {"server_reset_query_always": 1})
-    run = start("-d", pooler.dsn, *LOCK, "echo", "ran")
+def test_the_command_does_not_start_on_a_grant_alone(db, start):
+    deny_every_lock(db)
+    run = start(*LOCK, "echo", "ran")
     assert (run.status(), run.stdout.read()) == (69, "")
-    assert "no longer holds the lock" in run.stderr.read()
+    assert "could not confirm the lock" in run.stderr.read()
 
 
 def test_errors_are_no_proof_and_no_loss(db, start):
