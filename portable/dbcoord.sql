@@ -497,8 +497,8 @@ LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     RETURN ARRAY(
         SELECT CASE WHEN hit[1] LIKE '"%' THEN btrim(hit[1], '"') ELSE lower(hit[1]) END::name
-        FROM regexp_matches(code COLLATE "C",
-                            replace(pattern, 'NAME', '(?:"[^"]+"|[^\s"(),.:;=<>+*/|!-]+)'), 'gi') hit);
+        FROM regexp_matches(
+            code COLLATE "C", replace(pattern, 'NAME', '(?:"[^"]+"|[^\s"(),.:;=<>+*/|!-]+)'), 'gi') hit);
 END $$;
 
 -- The frames of the call stack that are not ours: none if the client's statement has called us.
@@ -539,13 +539,16 @@ DECLARE
         FROM '(?i)^[^"\n]*"(\s*(?:with|insert|update|delete|merge)\M.*)') END;
     sources name[];
 BEGIN
+    IF (code ~* 'insert|update|delete|merge|execute') IS NOT TRUE THEN
+        RETURN false;
+    END IF;
     FOREACH code IN ARRAY COALESCE(string_to_array(@schema@.coord_code(code), ';'), '{}') LOOP
         CONTINUE WHEN code !~* 'coord_(try_)?(lock|lock_many|migrate_guard)"?\s*\('
                    OR code !~* target;
         sources := @schema@.coord_names_in(
             regexp_replace(code, target, ' ', 'gi'),
             '(?:\m(?:from|join|using|table)\M|,)\s*(?:only\s+)?(?:NAME\.)?(NAME)');
-        IF code ~* '\mwhen\s+not\s+matched\M' OR EXISTS (
+        IF code ~* '\mwhen\s+not\s+matched\M' OR sources <> '{}' AND EXISTS (
             SELECT FROM pg_class c WHERE relname = ANY (sources) AND c.oid IN (
                 SELECT relation FROM pg_locks WHERE pid = pg_backend_pid()
                 AND mode IN ('AccessShareLock', 'RowShareLock'))) THEN
@@ -618,21 +621,19 @@ BEGIN
         RETURN true; -- the procedures go on to commit
     END IF;
 
-    IF (NOT session OR isolation = 'repeatable read') AND @schema@.coord_callers(stack) = '' THEN
-        IF (whole OR EXISTS (SELECT FROM pg_cursors WHERE creation_time = now()))
-           AND @schema@.coord_is_idle(stack) THEN
-            IF whole AND NOT session THEN
-                PERFORM @schema@.coord_refuse_alone(what, began);
-            ELSIF NOT session THEN
-                IF EXISTS (SELECT FROM pg_cursors WHERE name = 'dbcoord_alone') THEN
-                    EXECUTE 'CLOSE dbcoord_alone';
-                END IF;
-                EXECUTE 'DECLARE dbcoord_alone CURSOR WITH HOLD FOR SELECT @schema@.'
-                        || format('coord_refuse_alone(%L, %s)', what, began);
-            ELSE
-                RETURN true;
-            END IF;
+    IF (NOT session OR isolation = 'repeatable read')
+       AND (whole OR EXISTS (SELECT FROM pg_cursors WHERE creation_time = now()))
+       AND @schema@.coord_is_idle(stack)
+    THEN
+        IF session THEN
+            RETURN true;
+        ELSIF whole THEN
+            PERFORM @schema@.coord_refuse_alone(what, began);
+        ELSIF EXISTS (SELECT FROM pg_cursors WHERE name = 'dbcoord_alone') THEN
+            EXECUTE 'CLOSE dbcoord_alone';
         END IF;
+        EXECUTE 'DECLARE dbcoord_alone CURSOR WITH HOLD FOR SELECT @schema@.'
+                || format('coord_refuse_alone(%L, %s)', what, began);
     END IF;
 
     IF what <> 'a permit' AND (CASE isolation
@@ -646,19 +647,9 @@ END $$;
 
 -- The short cut for coord_protects: a client's SELECT, after BEGIN and under READ COMMITTED.
 CREATE OR REPLACE FUNCTION @schema@.coord_is_plain_call(stack text) RETURNS boolean LANGUAGE sql
-RETURN statement_timestamp() <> now() AND stack NOT LIKE E'%\n%\n%' COLLATE "C"
-   AND current_query() LIKE ANY ('{SELECT%,select%}'::text[] COLLATE "C")
-   AND current_query() NOT LIKE '%;_%' COLLATE "C"
+RETURN statement_timestamp() <> now() AND stack NOT LIKE E'%\n%' COLLATE "C"
+   AND current_query() ILIKE 'select%' COLLATE "C" AND current_query() NOT LIKE '%;_%' COLLATE "C"
    AND current_setting('transaction_isolation') = 'read committed';
-
-CREATE OR REPLACE FUNCTION @schema@.coord_plainly_protects() RETURNS boolean LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    stack pg_catalog.text;
-BEGIN
-    GET DIAGNOSTICS stack = PG_CONTEXT;
-    PERFORM FROM pg_catalog.pg_cursor() WHERE creation_time OPERATOR(pg_catalog.=) pg_catalog.now();
-    RETURN NOT FOUND AND @schema@.coord_is_plain_call(stack);
-END $$;
 
 --
 -- Locks
@@ -862,10 +853,18 @@ CREATE OR REPLACE FUNCTION @schema@.coord_lock(
     mode text DEFAULT 'exclusive', session boolean DEFAULT false, within text[] DEFAULT NULL,
     legacy_key bigint DEFAULT NULL, legacy_class integer DEFAULT NULL)
 RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    stack pg_catalog.text;
 BEGIN
     IF @schema@.coord_quick_lock(scope, id::pg_catalog.text, pg_catalog.pg_typeof(id), timeout_ms, mode,
                         session, within, legacy_key, legacy_class) THEN
-        RETURN @schema@.coord_plainly_protects() OR @schema@.coord_protects('a lock', false, false);
+        GET DIAGNOSTICS stack = PG_CONTEXT;
+        PERFORM FROM pg_catalog.pg_cursor()
+        WHERE creation_time OPERATOR(pg_catalog.=) pg_catalog.now();
+        IF NOT FOUND AND @schema@.coord_is_plain_call(stack) THEN
+            RETURN true;
+        END IF;
+        RETURN @schema@.coord_protects('a lock', false, false);
     END IF;
     RETURN @schema@.coord_lock_id(true, scope, id, timeout_ms, mode, session, within, legacy_key,
                          legacy_class);
@@ -876,10 +875,18 @@ CREATE OR REPLACE FUNCTION @schema@.coord_try_lock(
     mode text DEFAULT 'exclusive', session boolean DEFAULT false, within text[] DEFAULT NULL,
     legacy_key bigint DEFAULT NULL, legacy_class integer DEFAULT NULL)
 RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    stack pg_catalog.text;
 BEGIN
     IF @schema@.coord_quick_lock(scope, id::pg_catalog.text, pg_catalog.pg_typeof(id), timeout_ms, mode,
                         session, within, legacy_key, legacy_class) THEN
-        RETURN @schema@.coord_plainly_protects() OR @schema@.coord_protects('a lock', false, false);
+        GET DIAGNOSTICS stack = PG_CONTEXT;
+        PERFORM FROM pg_catalog.pg_cursor()
+        WHERE creation_time OPERATOR(pg_catalog.=) pg_catalog.now();
+        IF NOT FOUND AND @schema@.coord_is_plain_call(stack) THEN
+            RETURN true;
+        END IF;
+        RETURN @schema@.coord_protects('a lock', false, false);
     END IF;
     RETURN @schema@.coord_lock_id(false, scope, id, timeout_ms, mode, session, within, legacy_key,
                          legacy_class);

@@ -54,7 +54,6 @@ DROP ROUTINE
     coord_refuse_alone,
     coord_protects,
     coord_is_plain_call,
-    coord_plainly_protects,
     coord_legacy,
     coord_within,
     coord_refuse_within_itself,

@@ -26,8 +26,8 @@ LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     RETURN ARRAY(
         SELECT CASE WHEN hit[1] LIKE '"%' THEN btrim(hit[1], '"') ELSE lower(hit[1]) END::name
-        FROM regexp_matches(code COLLATE "C",
-                            replace(pattern, 'NAME', '(?:"[^"]+"|[^\s"(),.:;=<>+*/|!-]+)'), 'gi') hit);
+        FROM regexp_matches(
+            code COLLATE "C", replace(pattern, 'NAME', '(?:"[^"]+"|[^\s"(),.:;=<>+*/|!-]+)'), 'gi') hit);
 END $$;
 
 -- The frames of the call stack that are not ours: none if the client's statement has called us.
@@ -68,13 +68,16 @@ DECLARE
         FROM '(?i)^[^"\n]*"(\s*(?:with|insert|update|delete|merge)\M.*)') END;
     sources name[];
 BEGIN
+    IF (code ~* 'insert|update|delete|merge|execute') IS NOT TRUE THEN
+        RETURN false;
+    END IF;
     FOREACH code IN ARRAY COALESCE(string_to_array(coord_code(code), ';'), '{}') LOOP
         CONTINUE WHEN code !~* 'coord_(try_)?(lock|lock_many|migrate_guard)"?\s*\('
                    OR code !~* target;
         sources := coord_names_in(
             regexp_replace(code, target, ' ', 'gi'),
             '(?:\m(?:from|join|using|table)\M|,)\s*(?:only\s+)?(?:NAME\.)?(NAME)');
-        IF code ~* '\mwhen\s+not\s+matched\M' OR EXISTS (
+        IF code ~* '\mwhen\s+not\s+matched\M' OR sources <> '{}' AND EXISTS (
             SELECT FROM pg_class c WHERE relname = ANY (sources) AND c.oid IN (
                 SELECT relation FROM pg_locks WHERE pid = pg_backend_pid()
                 AND mode IN ('AccessShareLock', 'RowShareLock'))) THEN
@@ -147,21 +150,19 @@ BEGIN
         RETURN true; -- the procedures go on to commit
     END IF;
 
-    IF (NOT session OR isolation = 'repeatable read') AND coord_callers(stack) = '' THEN
-        IF (whole OR EXISTS (SELECT FROM pg_cursors WHERE creation_time = now()))
-           AND coord_is_idle(stack) THEN
-            IF whole AND NOT session THEN
-                PERFORM coord_refuse_alone(what, began);
-            ELSIF NOT session THEN
-                IF EXISTS (SELECT FROM pg_cursors WHERE name = 'dbcoord_alone') THEN
-                    EXECUTE 'CLOSE dbcoord_alone';
-                END IF;
-                EXECUTE 'DECLARE dbcoord_alone CURSOR WITH HOLD FOR SELECT @schema@.'
-                        || format('coord_refuse_alone(%L, %s)', what, began);
-            ELSE
-                RETURN true;
-            END IF;
+    IF (NOT session OR isolation = 'repeatable read')
+       AND (whole OR EXISTS (SELECT FROM pg_cursors WHERE creation_time = now()))
+       AND coord_is_idle(stack)
+    THEN
+        IF session THEN
+            RETURN true;
+        ELSIF whole THEN
+            PERFORM coord_refuse_alone(what, began);
+        ELSIF EXISTS (SELECT FROM pg_cursors WHERE name = 'dbcoord_alone') THEN
+            EXECUTE 'CLOSE dbcoord_alone';
         END IF;
+        EXECUTE 'DECLARE dbcoord_alone CURSOR WITH HOLD FOR SELECT @schema@.'
+                || format('coord_refuse_alone(%L, %s)', what, began);
     END IF;
 
     IF what <> 'a permit' AND (CASE isolation
@@ -175,16 +176,6 @@ END $$;
 
 -- The short cut for coord_protects: a client's SELECT, after BEGIN and under READ COMMITTED.
 CREATE FUNCTION coord_is_plain_call(stack text) RETURNS boolean LANGUAGE sql
-RETURN statement_timestamp() <> now() AND stack NOT LIKE E'%\n%\n%' COLLATE "C"
-   AND current_query() LIKE ANY ('{SELECT%,select%}'::text[] COLLATE "C")
-   AND current_query() NOT LIKE '%;_%' COLLATE "C"
+RETURN statement_timestamp() <> now() AND stack NOT LIKE E'%\n%' COLLATE "C"
+   AND current_query() ILIKE 'select%' COLLATE "C" AND current_query() NOT LIKE '%;_%' COLLATE "C"
    AND current_setting('transaction_isolation') = 'read committed';
-
-CREATE FUNCTION coord_plainly_protects() RETURNS boolean LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    stack pg_catalog.text;
-BEGIN
-    GET DIAGNOSTICS stack = PG_CONTEXT;
-    PERFORM FROM pg_catalog.pg_cursor() WHERE creation_time OPERATOR(pg_catalog.=) pg_catalog.now();
-    RETURN NOT FOUND AND coord_is_plain_call(stack);
-END $$;

@@ -200,10 +200,18 @@ CREATE FUNCTION coord_lock(
     mode text DEFAULT 'exclusive', session boolean DEFAULT false, within text[] DEFAULT NULL,
     legacy_key bigint DEFAULT NULL, legacy_class integer DEFAULT NULL)
 RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    stack pg_catalog.text;
 BEGIN
     IF coord_quick_lock(scope, id::pg_catalog.text, pg_catalog.pg_typeof(id), timeout_ms, mode,
                         session, within, legacy_key, legacy_class) THEN
-        RETURN coord_plainly_protects() OR coord_protects('a lock', false, false);
+        GET DIAGNOSTICS stack = PG_CONTEXT;
+        PERFORM FROM pg_catalog.pg_cursor()
+        WHERE creation_time OPERATOR(pg_catalog.=) pg_catalog.now();
+        IF NOT FOUND AND coord_is_plain_call(stack) THEN
+            RETURN true;
+        END IF;
+        RETURN coord_protects('a lock', false, false);
     END IF;
     RETURN coord_lock_id(true, scope, id, timeout_ms, mode, session, within, legacy_key,
                          legacy_class);
@@ -214,10 +222,18 @@ CREATE FUNCTION coord_try_lock(
     mode text DEFAULT 'exclusive', session boolean DEFAULT false, within text[] DEFAULT NULL,
     legacy_key bigint DEFAULT NULL, legacy_class integer DEFAULT NULL)
 RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    stack pg_catalog.text;
 BEGIN
     IF coord_quick_lock(scope, id::pg_catalog.text, pg_catalog.pg_typeof(id), timeout_ms, mode,
                         session, within, legacy_key, legacy_class) THEN
-        RETURN coord_plainly_protects() OR coord_protects('a lock', false, false);
+        GET DIAGNOSTICS stack = PG_CONTEXT;
+        PERFORM FROM pg_catalog.pg_cursor()
+        WHERE creation_time OPERATOR(pg_catalog.=) pg_catalog.now();
+        IF NOT FOUND AND coord_is_plain_call(stack) THEN
+            RETURN true;
+        END IF;
+        RETURN coord_protects('a lock', false, false);
     END IF;
     RETURN coord_lock_id(false, scope, id, timeout_ms, mode, session, within, legacy_key,
                          legacy_class);

@@ -156,7 +156,7 @@ create_ledger(void)
 	ledger = ledger_create(context, 16, NULL);
 }
 
-static inline void
+static pg_attribute_always_inline void
 open_hold(Request *request, bool session, bool within_budget)
 {
 	Hold *hold;

@@ -35,7 +35,7 @@ SHADOWS = r"""
 CALLS = [
     "SELECT public.coord_lock('s', 1) AND public.coord_try_lock('s', 2, within => '{p:1}')"
     " FROM public.words LIMIT 1",
-    "SELECT public.coord_lock('s', 1, within => '{p:1}', legacy_key => 7), pg_sleep(0)",
+    "SELECT public.coord_lock('s', 1, within => '{p:1}', legacy_key => 7), pg_catalog.pg_sleep(0)",
     "SELECT public.coord_try_lock_many('s', '{1,2}', 5, 'shared', true)",
     "SELECT public.coord_held('s', 1, 'shared') AND public.coord_unlock('s', 1, 'shared')",
     "CALL public.coord_lock_acquire('s', 3)", "CALL public.coord_permit_acquire('u', 1, 2)",
