@@ -62,11 +62,14 @@ token_draw(Oid relid)
 	MarkBufferDirty(buffer);
 	if (RelationNeedsWAL(sequence))
 	{
+		XLogRecPtr lsn;
+
 		XLogBeginInsert();
 		XLogRegisterBuffer(0, buffer, REGBUF_WILL_INIT);
 		XLogRegisterData((char *) &record, sizeof(record));
 		XLogRegisterData((char *) row, ItemIdGetLength(item));
-		PageSetLSN(page, XLogInsert(RM_SEQ_ID, XLOG_SEQ_LOG));
+		lsn = XLogInsert(RM_SEQ_ID, XLOG_SEQ_LOG);
+		PageSetLSN(page, lsn);
 	}
 	END_CRIT_SECTION();
 

@@ -76,7 +76,7 @@ def test_the_command_is_gone_before_a_dropped_link_frees_the_lock(
         run = start("-d", pooler.dsn, *(QUICK if heartbeat else ()), *kind, *REPORTER)
         program = run.number()
         turn = far.connect().start("SELECT coord_migrate_guard('app')" if kind is GUARD
-                                   else "SELECT coord_lock('job', '7', -1)")
+                                   else "SELECT coord_lock('job', '7', -1, session => true)")
         await_waiter(far)
         ip("link set lo down")
         dropped = time.monotonic()
