@@ -17,6 +17,7 @@
 #include "catalog/pg_type.h"
 #include "miscadmin.h"
 #include "utils/builtins.h"
+#include "utils/hsearch.h"
 #include "utils/inval.h"
 #include "utils/memutils.h"
 
@@ -32,35 +33,22 @@ static const TableShape shape = {"coord_grants", 2,
 /* A scope that has rows, and those of their roles that exist. */
 typedef struct Restriction
 {
-	Utf8 scope;
+	char scope[MAX_SCOPE_BYTES + 1]; /* the hash key */
 	List *roles;
 } Restriction;
 
 static MemoryContext context;
-static List *restrictions; /* sorted by scope */
+static HTAB *restrictions; /* NULL if there are none */
 static Oid table_oid;	   /* invalid before the update to 1.1 */
 static bool valid;
 
-/* The scope's Restriction, or NULL.  *place is where it is, or belongs. */
-static inline Restriction *
-find(Utf8 scope, int *place)
+static Restriction *
+find(Utf8 scope, HASHACTION action, bool *found)
 {
-	int end = list_length(restrictions);
+	char key[MAX_SCOPE_BYTES + 1];
 
-	for (*place = 0; *place < end;)
-	{
-		int middle = (*place + end) / 2;
-		Restriction *found = list_nth(restrictions, middle);
-		int order = utf8_compare(scope, found->scope);
-
-		if (order == 0)
-			return found;
-		if (order < 0)
-			end = middle;
-		else
-			*place = middle + 1;
-	}
-	return NULL;
+	utf8_copy(key, scope, MAX_SCOPE_BYTES);
+	return hash_search(restrictions, key, action, found);
 }
 
 static void
@@ -73,19 +61,24 @@ add_row(HeapTuple row, TupleDesc desc)
 	Restriction *restriction;
 	Utf8 name;
 	Oid role;
-	int place;
+	bool found;
 
 	if (no_scope || no_role)
 		return;
-	name = utf8_from_text(DatumGetTextPCopy(scope));
+	name = utf8_from_text(DatumGetTextPP(scope));
+	if (name.len > MAX_SCOPE_BYTES) /* it has grown in UTF-8 */
+		return;
 	role = get_role_oid(TextDatumGetCString(rolname), true);
 
-	if ((restriction = find(name, &place)) == NULL)
-	{
-		restriction = palloc(sizeof(Restriction));
-		*restriction = (Restriction){name, NIL};
-		restrictions = list_insert_nth(restrictions, place, restriction);
-	}
+	if (restrictions == NULL)
+		restrictions = hash_create("dbcoord grants", 16,
+								   &(HASHCTL){.keysize = MAX_SCOPE_BYTES + 1,
+											  .entrysize = sizeof(Restriction),
+											  .hcxt = context},
+								   HASH_ELEM | HASH_STRINGS | HASH_CONTEXT);
+	restriction = find(name, HASH_ENTER, &found);
+	if (!found)
+		restriction->roles = NIL;
 	if (OidIsValid(role))
 		restriction->roles = lappend_oid(restriction->roles, role);
 }
@@ -114,7 +107,7 @@ attempt_load(Call *call)
 	if (context == NULL)
 		context = AllocSetContextCreate(TopMemoryContext, "dbcoord grants",
 										ALLOCSET_SMALL_SIZES);
-	restrictions = NIL;
+	restrictions = NULL;
 	MemoryContextReset(context);
 
 	/* Set first, so that a change from now on is not missed. */
@@ -186,8 +179,8 @@ grants_refresh(Duration *timeout, bool is_try)
 void
 grants_check(Utf8 scope)
 {
-	int place;
-	const Restriction *restriction = find(scope, &place);
+	const Restriction *restriction =
+		restrictions != NULL ? find(scope, HASH_FIND, NULL) : NULL;
 	ListCell *cell;
 
 	if (restriction == NULL)
@@ -213,7 +206,7 @@ grants_admit(Call *call, bool is_try)
 {
 	if (!grants_refresh(&call->timeout, is_try))
 		return false;
-	if (restrictions == NIL)
+	if (restrictions == NULL)
 		return true;
 
 	grants_check(call->scope);

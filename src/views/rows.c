@@ -19,28 +19,20 @@ void
 rows_begin(Rows *rows, FunctionCallInfo fcinfo)
 {
 	ReturnSetInfo *result = (ReturnSetInfo *) fcinfo->resultinfo;
-	MemoryContext context;
 
-	if (result == NULL || !IsA(result, ReturnSetInfo) ||
-		!(result->allowedModes & SFRM_Materialize))
-		ereport(
-			ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-			errmsg(
-				"set-valued function called in context that cannot accept a set"));
+#if PG_VERSION_NUM >= 150001
+	InitMaterializedSRF(fcinfo, 0);
+#else
+	MemoryContext caller =
+		MemoryContextSwitchTo(result->econtext->ecxt_per_query_memory);
 
-	shmem_attach();
-
-	context = MemoryContextSwitchTo(result->econtext->ecxt_per_query_memory);
-	if (get_call_result_type(fcinfo, NULL, &rows->desc) != TYPEFUNC_COMPOSITE)
-		elog(ERROR, "return type must be a row type");
-	rows->store = tuplestore_begin_heap(
-		(result->allowedModes & SFRM_Materialize_Random) != 0, false, work_mem);
-	MemoryContextSwitchTo(context);
-
-	rows->column = 0;
 	result->returnMode = SFRM_Materialize;
-	result->setResult = rows->store;
-	result->setDesc = rows->desc;
+	result->setResult = tuplestore_begin_heap(true, false, work_mem);
+	result->setDesc = CreateTupleDescCopy(result->expectedDesc);
+	MemoryContextSwitchTo(caller);
+#endif
+	*rows = (Rows){result->setResult, result->setDesc};
+	shmem_attach();
 }
 
 /* Finish a row. */
