@@ -9,22 +9,27 @@
  * could apply is refused.
  *
  * Triggers run as the caller, whose privileges on the table are not checked.
+ * So a write is refused if the table has a trigger that is not a superuser's.
  * A write keeps the table locked until the transaction ends, and is visible to
  * the next scan.
  */
 #include "postgres.h"
 
+#include "access/htup_details.h"
 #include "access/sysattr.h"
 #include "access/xact.h"
 #include "catalog/pg_inherits.h"
 #include "catalog/pg_type.h"
+#include "commands/event_trigger.h"
 #include "commands/trigger.h"
+#include "miscadmin.h"
 #include "optimizer/optimizer.h"
 #include "rewrite/rewriteHandler.h"
 #include "storage/lmgr.h"
 #include "utils/builtins.h"
 #include "utils/rls.h"
 #include "utils/snapmgr.h"
+#include "utils/syscache.h"
 
 #include "base/compat.h"
 #include "server/latest.h"
@@ -48,6 +53,31 @@ refuse(Relation table, const char *cause)
 				   RelationGetRelationName(table), cause));
 }
 
+/*
+ * A foreign key counts, as it can cascade to a table that has triggers.  Until the
+ * update to 1.2 any role may be able to make a trigger, and so its WHEN clause.
+ */
+static bool
+is_superusers(const Trigger *trigger)
+{
+	HeapTuple row;
+	Oid owner;
+
+	if (OidIsValid(trigger->tgconstrrelid) &&
+		!superuser_arg(relation_owner(trigger->tgconstrrelid)))
+		return false;
+	if (trigger->tgqual != NULL &&
+		!OidIsValid(get_event_trigger_oid("coord_protect", true)))
+		return false;
+
+	row = SearchSysCache1(PROCOID, ObjectIdGetDatum(trigger->tgfoid));
+	if (!HeapTupleIsValid(row))
+		return false;
+	owner = ((Form_pg_proc) GETSTRUCT(row))->proowner;
+	ReleaseSysCache(row);
+	return superuser_arg(owner);
+}
+
 static void
 check_writable(Relation table)
 {
@@ -69,6 +99,12 @@ check_writable(Relation table)
 	if (table->rd_rel->relhassubclass &&
 		find_inheritance_children(RelationGetRelid(table), NoLock) != NIL)
 		refuse(table, "it has inheritance children");
+	for (int i = 0; triggers != NULL && i < triggers->numtriggers; i++)
+	{
+		if (!is_superusers(&triggers->triggers[i]))
+			refuse(table, psprintf("trigger \"%s\" may run another role's code",
+								   triggers->triggers[i].tgname));
+	}
 }
 
 static Write
@@ -77,8 +113,9 @@ begin_write(Relation table, Bitmapset *updated)
 	Write write = {table};
 	RangeTblEntry *entry;
 
-	check_writable(table);
+	/* The lock comes first, since it keeps new triggers away. */
 	LockRelationOid(RelationGetRelid(table), RowExclusiveLock);
+	check_writable(table);
 
 	write.estate = CreateExecutorState();
 	write.caller = MemoryContextSwitchTo(write.estate->es_query_cxt);

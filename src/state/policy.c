@@ -4,6 +4,9 @@
  *
  * A trigger on the table sends a relcache invalidation, which reaches others
  * at commit and this backend at once.  TRUNCATE and DROP send their own.
+ *
+ * That trigger also admits no writer but the database's owner, so the policy
+ * has that role's authority.
  */
 #include "postgres.h"
 
@@ -11,10 +14,13 @@
 #include "access/table.h"
 #include "catalog/pg_type.h"
 #include "commands/trigger.h"
+#include "miscadmin.h"
 #include "storage/lmgr.h"
 #include "utils/inval.h"
 #include "utils/memutils.h"
+#include "utils/syscache.h"
 
+#include "base/compat.h"
 #include "server/latest.h"
 #include "server/owntable.h"
 #include "state/config.h"
@@ -65,6 +71,23 @@ compare_entries(const void *a, const void *b)
 	return compare_scope(&(Utf8){entry->scope, entry->scope_len}, b);
 }
 
+/* Only a superuser may end a superuser's connection. */
+static bool
+owner_may_end_us(void)
+{
+	HeapTuple row;
+	Oid owner;
+
+	if (!superuser_arg(GetAuthenticatedUserId()))
+		return true;
+	row = SearchSysCache1(DATABASEOID, ObjectIdGetDatum(MyDatabaseId));
+	if (!HeapTupleIsValid(row))
+		elog(ERROR, "cache lookup failed for database %u", MyDatabaseId);
+	owner = ((Form_pg_database) GETSTRUCT(row))->datdba;
+	ReleaseSysCache(row);
+	return superuser_arg(owner);
+}
+
 /* Returns false for a row that no lock could match. */
 static bool
 read_entry(HeapTuple tuple, TupleDesc desc, Entry *entry)
@@ -91,7 +114,7 @@ read_entry(HeapTuple tuple, TupleDesc desc, Entry *entry)
 			duration_from_ms(DatumGetFloat8(values[COLUMN_TIMEOUT]));
 	if (!nulls[COLUMN_MAX_WAITERS])
 		policy->max_waiters = DatumGetInt32(values[COLUMN_MAX_WAITERS]);
-	if (!nulls[COLUMN_MAX_HOLD])
+	if (!nulls[COLUMN_MAX_HOLD] && owner_may_end_us())
 		policy->max_hold =
 			duration_from_ms(DatumGetFloat8(values[COLUMN_MAX_HOLD]));
 	if (!nulls[COLUMN_LOG_HOLD])
@@ -197,10 +220,20 @@ PG_FUNCTION_INFO_V1(dbcoord_policy_changed);
 Datum
 dbcoord_policy_changed(PG_FUNCTION_ARGS)
 {
+	Relation table;
+
 	if (!CALLED_AS_TRIGGER(fcinfo))
 		ereport(ERROR, errcode(ERRCODE_E_R_I_E_TRIGGER_PROTOCOL_VIOLATED),
 				errmsg("coord_policy_changed must be called as a trigger"));
 
-	CacheInvalidateRelcache(((TriggerData *) fcinfo->context)->tg_relation);
+	/* Privileges alone would admit pg_write_all_data. */
+	table = ((TriggerData *) fcinfo->context)->tg_relation;
+	if (!owns_database(MyDatabaseId, GetUserId()))
+		ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+				errmsg("permission denied for table %s",
+					   RelationGetRelationName(table)),
+				errdetail("Only the database's owner may write it."));
+
+	CacheInvalidateRelcache(table);
 	return PointerGetDatum(NULL);
 }
