@@ -2644,6 +2644,14 @@ BEGIN
             MESSAGE = 'cannot change the token, name or owner of a lease',
             HINT = 'Release the lease, and let its next owner acquire it.';
     END IF;
+
+    -- Sequences are not replicated, and tokens must rise after a switchover too.  A row with no
+    -- scope is a probe for a caller's token, which may be any number.
+    IF scope <> '' AND token > COALESCE(pg_sequence_last_value('@schema@.coord_lease_tokens'), 0)
+    THEN
+        PERFORM setval('@schema@.coord_lease_tokens', GREATEST(token, last_value))
+        FROM @schema@.coord_lease_tokens;
+    END IF;
     RETURN true;
 END $$;
 
@@ -2849,7 +2857,8 @@ BEGIN
             DETAIL = 'The locks of the two editions would not always exclude each other.';
     ELSIF EXISTS (SELECT FROM pg_proc WHERE proname = 'coord_portable_version'
                   AND pronamespace <> schema::regnamespace) THEN
-        RAISE duplicate_object USING MESSAGE = 'this database has dbcoord in another schema';
+        RAISE duplicate_object USING MESSAGE = 'this database has dbcoord in another schema',
+            HINT = 'To upgrade it, put that schema first in search_path.';
     ELSIF to_regprocedure(schema || '.coord_portable_version()') IS NOT NULL THEN
         EXECUTE format('SELECT %s.coord_portable_version()', schema) INTO installed;
     END IF;

@@ -35,7 +35,8 @@ BEGIN
             DETAIL = 'The locks of the two editions would not always exclude each other.';
     ELSIF EXISTS (SELECT FROM pg_proc WHERE proname = 'coord_portable_version'
                   AND pronamespace <> schema::regnamespace) THEN
-        RAISE duplicate_object USING MESSAGE = 'this database has dbcoord in another schema';
+        RAISE duplicate_object USING MESSAGE = 'this database has dbcoord in another schema',
+            HINT = 'To upgrade it, put that schema first in search_path.';
     ELSIF to_regprocedure(schema || '.coord_portable_version()') IS NOT NULL THEN
         EXECUTE format('SELECT %s.coord_portable_version()', schema) INTO installed;
     END IF;

@@ -81,6 +81,14 @@ BEGIN
             MESSAGE = 'cannot change the token, name or owner of a lease',
             HINT = 'Release the lease, and let its next owner acquire it.';
     END IF;
+
+    -- Sequences are not replicated, and tokens must rise after a switchover too.  A row with no
+    -- scope is a probe for a caller's token, which may be any number.
+    IF scope <> '' AND token > COALESCE(pg_sequence_last_value('@schema@.coord_lease_tokens'), 0)
+    THEN
+        PERFORM setval('@schema@.coord_lease_tokens', GREATEST(token, last_value))
+        FROM coord_lease_tokens;
+    END IF;
     RETURN true;
 END $$;
 

@@ -1,12 +1,15 @@
 """Logical replication of our tables, between two servers that both have the extension."""
 
+import re
+
 import pytest
 
 from cluster import Cluster
 from harness import SETTINGS, Database, raises, wait_until
+from installation import PORTABLE
 from leasing import ACQUIRE, HOUR, TOKEN_CALLS, acquire, check, live, release, renew
 from permits import lease
-from stored import DUE, contents
+from stored import ALL_TABLES, DUE, contents
 
 ONCE = "SELECT coord_once(%s) WHERE random() < 1"
 STOPS = {"disabled": "ALTER SUBSCRIPTION feed DISABLE", "dropped": "DROP SUBSCRIPTION feed"}
@@ -79,6 +82,9 @@ def fill(session, number):
 
 @pytest.mark.parametrize("phase", ["initial copy", "stream"])
 def test_a_replicated_row_replaces_a_local_one(pair, phase):
+    for table in ALL_TABLES:  # As test fixtures and restores do.
+        pair.target.run(f"""ALTER TABLE {table} DISABLE TRIGGER ALL;
+                            ALTER TABLE {table} ENABLE TRIGGER ALL""")
     if phase == "stream":
         pair.subscribe()
         pair.disable()
@@ -93,7 +99,7 @@ def test_a_replicated_row_replaces_a_local_one(pair, phase):
     holder = pair.subscriber.connect()
     holder.run("SELECT coord_lock('report', 1, session => true)")
     with raises("55P03") as error:
-        pair.target.run("SELECT coord_lock('report', 1)")
+        pair.target.run("SELECT coord_lock('report', 1, session => true)")
     assert "after 20.0 ms" in error.value.diag.message_primary
 
 
@@ -210,3 +216,64 @@ def test_installing_beside_a_publication_of_our_tables_warns(make_db, way, table
     session.run("CREATE EXTENSION dbcoord" if way == "create" else "ALTER EXTENSION dbcoord UPDATE")
     assert [notice.startswith("WARNING") and "feed" in notice and "ubscriber" in notice
             for notice in session.notices] == [True] * warned, session.notices
+
+
+def give_subscription(pair, role):
+    """Only a superuser's subscription may connect with no password, unless it says so."""
+    if pair.subscriber.server.installation.major < 16:
+        pytest.skip("only a superuser can make a subscription before PostgreSQL 16")
+    pair.target.run(f"""GRANT CREATE ON DATABASE {pair.subscriber.name} TO {role};
+                        ALTER TABLE marks OWNER TO {role};
+                        ALTER SUBSCRIPTION feed SET (password_required = false);
+                        ALTER SUBSCRIPTION feed OWNER TO {role}""")
+
+
+@pytest.mark.parametrize("way", ["create", "update"])
+def test_a_plain_roles_subscription_stops_the_installation_until_it_can_flow(pair, way):
+    install = "CREATE EXTENSION dbcoord" if way == "create" else "ALTER EXTENSION dbcoord UPDATE"
+    pair.target.run("DROP EXTENSION dbcoord")
+    if way == "update":
+        pair.target.run("CREATE EXTENSION dbcoord VERSION '1.1'")
+    pair.subscribe("TABLE marks")
+    give_subscription(pair, pair.subscriber.owner())
+
+    with raises("55000") as error:
+        pair.target.run(install)
+    pair.target.run(re.search(r"ALTER SUB.*?\)", error.value.diag.message_hint)[0])
+    pair.target.run(install)
+
+    fill(pair.target, 10)
+    fill(pair.source, 20)
+    tables = pair.source.one("SELECT string_agg(tablename, ', ') FROM pg_tables"
+                             " WHERE starts_with(tablename, 'coord_')")
+    pair.source.run(f"ALTER PUBLICATION feed ADD TABLE {tables}")
+    pair.target.run("ALTER SUBSCRIPTION feed REFRESH PUBLICATION")
+    pair.catch_up()
+    assert pair.source.one(ONCE, "streamed") and renew(pair.source, 1) and release(pair.source, 2)
+    pair.source.run("UPDATE coord_policy SET timeout_ms = 30; TRUNCATE coord_grants")
+    pair.catch_up()
+    assert contents(pair.target) == contents(pair.source) and pair.target.notices[1:] == []
+
+
+def test_a_subscription_that_cannot_write_our_tables_draws_a_warning(pair):
+    pair.subscribe()
+    role = pair.subscriber.role()
+    give_subscription(pair, role)
+    pair.target.run("ALTER SUBSCRIPTION feed SET (run_as_owner = true)")
+    assert ["cannot write dbcoord's" in notice for notice in pair.target.notices[1:]] == [True] * 2
+
+
+def test_the_portable_edition_replicates_and_its_tokens_go_on_rising(pair):
+    for session in pair.source, pair.target:
+        session.run("DROP EXTENSION dbcoord")
+        session.run(PORTABLE.read_text())
+    copied = acquire(pair.source, "a", id="copied")
+    pair.subscribe()
+    last = acquire(pair.source, "a")
+    assert renew(pair.source, copied) and release(pair.source, last)
+    assert pair.source.one(ONCE, "seed") and pair.source.one(DUE)
+    pair.source.run("INSERT INTO coord_policy VALUES ('report', 5)")
+    pair.catch_up()
+    pair.disable()
+    assert check(pair.target, copied) and not pair.target.one(ONCE, "seed")
+    assert acquire(pair.target, "b") > last
