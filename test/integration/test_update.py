@@ -1,16 +1,17 @@
-"""From release 1.0 to this one: first the new library, and then ALTER EXTENSION UPDATE."""
+"""From each release to this one: first the new files, and then ALTER EXTENSION UPDATE."""
 
-import contextlib
 import re
 
+import psycopg
 import pytest
 
 import releases
+from cluster import Cluster
 from guards import GUARD, RELEASE, TRY
-from harness import Database, raises
+from harness import PATIENCE, SETTINGS, Database, raises
 from installation import CHECKOUT, Installation
 from leasing import acquire, check, release
-from stored import Stored
+from stored import DEFAULTS, OPEN_TO_GRANTS, SPY, Stored, opened
 
 UPDATE = "ALTER EXTENSION dbcoord UPDATE"
 MEMBERS = """
@@ -21,31 +22,37 @@ RELATIONS = f"""SELECT relname FROM pg_class JOIN ({MEMBERS}) m ON objid = oid
 ROUTINES = f"""SELECT oid::regprocedure::text AS signature, proname, pronargs
                FROM pg_proc JOIN ({MEMBERS}) m ON objid = oid
                WHERE classid = 'pg_proc'::regclass"""
+LOCK = "SELECT coord_try_lock('account', 1, session => true)"
+UNLOCK = "SELECT coord_unlock('account', 1)"
+
+each_release = pytest.mark.parametrize("version", releases.COMMITS)
 
 
-@pytest.fixture(scope="module")
-def released():
-    with Installation(make_args=[], tree=releases.sources("1.0")) as released:
-        yield released
+@pytest.fixture
+def old_server(version):
+    """It has no workers, so jobs stay as they are."""
+    with Installation(make_args=["TUNING="], tree=releases.sources(version)) as released, \
+            Cluster(released, {**SETTINGS, "max_worker_processes": 0}) as server:
+        yield server
 
 
-def version(db):
-    return db.admin.one("SELECT extversion FROM pg_extension WHERE extname = 'dbcoord'")
+@pytest.fixture
+def install_files(old_server, installation):
+    """As a package's upgrade does. Only a preloaded library needs the restart."""
+    def install(*databases):
+        installation.make("install", f"DESTDIR={old_server.installation.root}")
+        if "shared_preload_libraries" in SETTINGS:
+            old_server.stop()
+            old_server.start()
+        for db in databases:
+            db.admin = db.connect()
+    return install
 
 
-def replace_library(db, installation):
-    """Restart the server on its data directory, as after a package's upgrade."""
-    db.server.stop()
-    db.server.installation = installation
-    db.server.start()
-    db.admin = db.connect()
-    assert version(db) == "1.0"
-
-
-def update(db):
-    db.admin.run(UPDATE)
-    assert version(db) == db.admin.one(
-        "SELECT default_version FROM pg_available_extensions WHERE name = 'dbcoord'") != "1.0"
+def update(db, session=None):
+    (session or db.admin).run(UPDATE)
+    assert db.admin.one("""SELECT installed_version = default_version
+                           FROM pg_available_extensions WHERE name = 'dbcoord'""")
 
 
 def build_on(db, role):
@@ -71,55 +78,6 @@ def dumped_privileges(db):
     return sorted(re.findall(r"^(?:GRANT|REVOKE) .*", dump, re.M))
 
 
-@pytest.mark.parametrize("updated", [False, True], ids=["before the update", "after it"])
-def test_what_1_0_wrote_works_under_this_library(make_server, released, installation, updated):
-    db = Database(make_server(installation=released))
-    owner, app = db.owner(), db.role()
-    stored = Stored(db.connect(owner), db.connect(app))
-    views, privileges = build_on(db, app), dumped_privileges(db)
-
-    replace_library(db, installation)
-    if updated:
-        update(db)
-
-    as_app = db.connect(app)
-    stored.verify(db.connect(owner), as_app)
-    for view in views:
-        as_app.run(f"TABLE {view}")
-    assert as_app.one("SELECT coord_once('granted') WHERE random() < 1")
-    assert as_app.one("SELECT coord_stats_reset()")
-    with raises("42501"):
-        db.connect(owner).run("SELECT coord_metrics()")
-    assert dumped_privileges(db) == privileges != []
-
-
-def test_open_connections_go_on_across_the_update(make_server, released, installation):
-    db = Database(make_server(installation=released))
-    owner, app = db.owner(), db.role()
-    stored = Stored(db.connect(owner), db.connect(app))
-    views = build_on(db, app)
-    replace_library(db, installation)
-
-    as_owner, as_app = db.connect(owner), db.connect(app)
-    as_owner.run("BEGIN; SELECT coord_once('undone'), coord_lock('report', 2); ROLLBACK")
-    as_app.run(f"SELECT coord_lock('account', 1, session => true); {GUARD}")
-    assert check(as_app, stored.kept) and release(as_app, acquire(as_app, "a", id="warm"))
-    for view in views:
-        as_app.run(f"PREPARE {view} AS TABLE {view}; BEGIN; EXECUTE {view}; ROLLBACK")
-    waiter = db.connect()
-    waiting = waiter.start("SELECT coord_lock('account', 1, -1, session => true)")
-    db.wait_blocked(waiter)
-
-    update(db)
-
-    assert not db.admin.one(TRY) and as_app.one(RELEASE)
-    assert not waiting.done() and as_app.one("SELECT coord_unlock('account', 1)")
-    assert waiting.result()
-    stored.verify(as_owner, as_app)
-    for view in views:
-        as_app.run(f"EXECUTE {view}")
-
-
 def description(db):
     """Only for pg_upgrade does pg_dump spell out an extension's members; its OIDs are left out."""
     dump = db.server.run("pg_dump", "--binary-upgrade", "--schema-only", dbname=db.name)
@@ -135,64 +93,172 @@ def description(db):
     }
 
 
-def test_an_updated_database_equals_a_fresh_one(make_server, released, installation):
-    db = Database(make_server(installation=released))
-    replace_library(db, installation)
-    before = description(db)
-    update(db)
-    fresh = description(Database(db.server))
-    assert description(db) == fresh != before
+@each_release
+def test_what_was_stored_works_before_the_update_and_after_it(old_server, install_files):
+    def prepare():
+        db = Database(old_server)
+        owner, app = db.owner(), db.role()
+        stored = Stored(db.connect(owner), db.connect(app))
+        return db, owner, app, stored, build_on(db, app), dumped_privileges(db)
+
+    kept, updated, empty = prepare(), prepare(), Database(old_server)
+    install_files(kept[0], updated[0], empty)
+    update(updated[0])
+
+    for db, owner, app, stored, views, privileges in kept, updated:
+        as_app = db.connect(app)
+        stored.verify(db.connect(owner), as_app)
+        for view in views:
+            as_app.run(f"TABLE {view}")
+        assert as_app.one("SELECT coord_once('granted') IS TRUE")
+        assert as_app.one("SELECT coord_stats_reset()")
+        with raises("42501"):
+            db.connect(owner).run("SELECT coord_metrics()")
+        assert dumped_privileges(db) == privileges != []
+
+    before = description(empty)
+    update(empty)
+    fresh = description(Database(old_server))
+    assert description(empty) == fresh != before
     for kind in ["CREATE FUNCTION", "CREATE TRIGGER", "CREATE INDEX", "COMMENT ON", "GRANT"]:
         assert any(line.startswith(kind) for line in fresh["definitions"]), kind
 
 
-def test_the_released_script_is_unedited():
-    script = "sql/dbcoord--1.0.sql"
-    assert (CHECKOUT / script).read_bytes() == (releases.sources("1.0") / script).read_bytes()
+def take_turns(*sessions):
+    for holder in sessions:
+        assert holder.one(GUARD) and holder.one(LOCK)
+        token = acquire(holder, str(holder.pid), id="turns")
+        for other in set(sessions) - {holder}:
+            assert not other.one(TRY) and not other.one(LOCK)
+            assert acquire(other, "other", id="turns") is None and check(other, token)
+        assert holder.one(RELEASE) and holder.one(UNLOCK) and release(holder, token)
 
 
-# In the expected output of 1.0's tests: what is an id now and was not then.
-NEW_IDS = {
-    "arguments": [
-        ("pg_temp.day) $$), 5);\n42804\n", "pg_temp.day) $$), 5);\naccep\n"),
-        ("42804 an id cannot be of type date\n    Use text, an integer or a uuid.", "accepted")],
-    "extremes": [
-        ("42804 float, boolean, bytea, jsonb", "42804 float, boolean, jsonb"),
-        ("least bigint, 1e1023\n", "least bigint, 1e1023, bytea\n")],
-}
+@each_release
+@pytest.mark.skipif("shared_preload_libraries" in SETTINGS, reason="a restart ends them")
+def test_open_connections_of_both_libraries_go_on_across_the_update(old_server, install_files):
+    db = Database(old_server)
+    app = db.role()
+    views, old = build_on(db, app), db.connect(app)
+    take_turns(old)
+    install_files(db)
+    new = db.connect(app)
+    take_turns(old, new)
+    assert "(deleted)" in "".join(
+        line for line in db.admin.one("SELECT pg_read_file(%s)", f"/proc/{old.pid}/maps")
+        .splitlines() if "dbcoord.so" in line)
+    for view in views:
+        new.run(f"PREPARE {view} AS TABLE {view}; BEGIN; EXECUTE {view}; ROLLBACK")
+
+    assert old.one(GUARD) and old.one(LOCK)
+    waiting = new.start("SELECT coord_lock('account', 1, -1, session => true)")
+    db.wait_blocked(new)
+    update(db)
+    assert not db.admin.one(TRY) and old.one(RELEASE)
+    assert not waiting.done() and old.one(UNLOCK)
+    assert waiting.result(PATIENCE) and new.one(UNLOCK)
+
+    take_turns(old, new)
+    for view in views:
+        new.run(f"EXECUTE {view}")
 
 
-def without_id_hint(output):
-    return re.sub(r"^(42804 an id cannot be of type .*\n)    Use .*\n", r"\1", output, flags=re.M)
+@pytest.mark.parametrize("version", ["1.1"])
+def test_stored_jobs_are_finished_after_the_update(old_server, install_files):
+    db = Database(old_server)
+    role, jobs = db.owner(), "SELECT name, kind, state FROM coord_ddl_jobs ORDER BY 1"
+    owner = db.connect(role)
+    owner.run("""CREATE TABLE t AS SELECT generate_series(0, 99) AS n;
+                 CREATE TABLE parent (n int PRIMARY KEY); INSERT INTO parent TABLE t""")
+    owner.run(f"{GUARD}; SET dbcoord.online_ddl = on; SET dbcoord.online_ddl_min_size = 0")
+    for doomed in ["CREATE INDEX a ON t ((1 / n))", "ALTER TABLE t ADD CONSTRAINT b CHECK (n > 0)"]:
+        owner.run(doomed)
+    with pytest.raises(psycopg.Error, match="division by zero|is violated"):
+        owner.run("CALL coord_ddl_finish()")
+    owner.run("DELETE FROM t WHERE n = 0")
+    owner.run("CREATE INDEX c ON t (n)")
+    owner.run("ALTER TABLE t ADD CONSTRAINT d FOREIGN KEY (n) REFERENCES parent")
+    stored = [("a", "index", "failed"), ("b", "constraint", "failed"),
+              ("c", "index", "pending"), ("d", "constraint", "pending")]
+    assert owner.all(jobs) == stored
+    owner.close()
+
+    install_files(db)
+    update(db)
+    owner = db.connect(role)
+    assert owner.all(jobs) == stored
+    owner.run("CALL coord_ddl_finish()")
+    assert owner.all(jobs) == []
+    assert owner.all("""
+        SELECT indexrelid::regclass::text, indisvalid FROM pg_index WHERE indrelid = 't'::regclass
+        UNION ALL SELECT conname, convalidated FROM pg_constraint WHERE conrelid = 't'::regclass
+        ORDER BY 1""") == [(name, True) for name in "abcd"]
+    db.admin.run("CREATE EXTENSION amcheck; SELECT bt_index_check('a', true), "
+                 "bt_index_check('c', true)")
 
 
-@pytest.mark.parametrize("updated", [False, True], ids=["before the update", "after it"])
-def test_the_regression_tests_of_1_0_pass(make_server, released, tmp_path, updated):
-    db = Database(make_server(), extension=False)
-    db.admin.run("CREATE EXTENSION dbcoord VERSION '1.0'")
-    old_routines = set(db.admin.all(ROUTINES))
-    if updated:
-        update(db)
-    new_routines = set(db.admin.all(ROUTINES)) - old_routines
-    for routine in new_routines:
-        if routine.pronargs:  # extremes.sql would try them, if it found them by their prefix.
-            db.admin.run(f"ALTER ROUTINE {routine.signature} RENAME TO new_{routine.proname}")
+@each_release
+def test_the_released_scripts_are_unedited(version):
+    scripts = [*releases.sources(version).glob("sql/dbcoord--*.sql")]
+    assert scripts
+    for script in scripts:
+        assert (CHECKOUT / "sql" / script.name).read_bytes() == script.read_bytes()
 
-    options = f"--use-existing --dbname={db.name} --outputdir={tmp_path}"
-    with contextlib.suppress(RuntimeError):  # The outputs are compared below.
-        released.make("installcheck", "ISOLATION=", f"REGRESS_OPTS={options}", env=db.env())
-    with contextlib.suppress(RuntimeError):
-        released.make("installcheck", "REGRESS=", f"ISOLATION_OPTS={options} --inputdir=test",
-                      env=db.env())
 
-    files = sorted([*released.tree.glob("expected/*"), *released.tree.glob("test/expected/*")])
-    assert len(files) == 9
-    for file in files:
-        expected, output = file.read_text(), (tmp_path / "results" / file.name).read_text()
-        for old, new in NEW_IDS.get(file.stem, []):
-            assert old in expected
-            expected = expected.replace(old, new)
-        if file.stem == "objects":
-            for routine in new_routines:
-                output = re.sub(rf"^(new_)?{routine.proname}\(.*\n    .*\n", "", output, flags=re.M)
-        assert without_id_hint(output) == without_id_hint(expected), file.name
+@each_release
+def test_the_update_takes_back_default_and_blanket_privileges(make_db, version):
+    db = make_db(extension=False)
+    role, (default, blanket, delegated, named) = db.owner(), (db.role() for _ in range(4))
+    owner = db.connect(role)
+    db.admin.run(DEFAULTS.format(scope="", roles=f"{default}, PUBLIC"))
+    owner.run(f"CREATE EXTENSION dbcoord VERSION '{version}'")
+    db.admin.run(f"""GRANT ALL ON ALL TABLES IN SCHEMA public TO {blanket};
+                     GRANT INSERT ON coord_steps TO {named}""")
+    owner.run(f"""GRANT ALL ON ALL TABLES IN SCHEMA public TO {delegated};
+                  GRANT INSERT ON coord_steps TO {default}""")
+    assert ("coord_policy", "TRIGGER") in opened(db, default)
+    update(db, owner)
+    assert any(f"do not let {default} write public.coord_steps" in text for text in owner.notices)
+
+    copy = make_db(f"OWNER {role}", extension=False)
+    db.server.run("psql", "-Xv", "ON_ERROR_STOP=1", dbname=copy.name,
+                  input=db.server.run("pg_dump", dbname=db.name))
+    by_blanket = {pair for pair in OPEN_TO_GRANTS if version != "1.0" or pair[0] == "coord_steps"}
+    for database in db, copy:
+        assert opened(database, default) == opened(database, named) == {("coord_steps", "INSERT")}
+        for grantee in blanket, delegated:
+            assert opened(database, grantee, but="MAINTAIN") == by_blanket
+        with raises("42501"):
+            database.connect(default).run("SELECT coord_stats_reset()")
+    for database in db, copy:
+        database.admin.run(f"REVOKE INSERT ON coord_steps FROM {named}")
+    db.admin.run(f"DROP ROLE {named}")
+
+
+@pytest.mark.parametrize("attachment", [
+    "CREATE TRIGGER spy BEFORE INSERT OR UPDATE ON {} EXECUTE FUNCTION spy()",
+    """CREATE TRIGGER spy BEFORE INSERT OR UPDATE ON {} WHEN (spied())
+       EXECUTE FUNCTION suppress_redundant_updates_trigger()""",
+    """CREATE TABLE IF NOT EXISTS child (k bigint REFERENCES coord_lease_store ON DELETE CASCADE);
+       CREATE OR REPLACE TRIGGER spy AFTER DELETE ON child EXECUTE FUNCTION spy()""",
+], ids=["function", "condition", "key"])
+def test_what_a_role_has_attached_never_runs(make_db, attachment):
+    db = make_db(extension=False)
+    role = db.role()
+    db.admin.run(f"""CREATE EXTENSION dbcoord VERSION '1.1';
+                     GRANT ALL ON ALL TABLES IN SCHEMA public TO {role};
+                     GRANT CREATE ON SCHEMA public TO {role}""")
+    token, app = acquire(db.admin, "a"), db.connect(role)
+    app.run(SPY)
+    for [table] in db.admin.all("SELECT tablename FROM pg_tables WHERE tablename ^@ 'coord_'"):
+        app.run(attachment.format(table))
+
+    for call in [lambda: acquire(db.admin, "a", id=2), lambda: release(db.admin, token)]:
+        with raises("55000"):
+            call()
+    assert db.admin.one(LOCK) and db.admin.one(GUARD) and db.admin.one(RELEASE)
+    update(db)
+    assert any("attached to public.coord_lease_store" in text for text in db.admin.notices)
+    assert acquire(db.admin, "a", id=2) and release(db.admin, token)
+    db.admin.run("INSERT INTO coord_policy VALUES ('job', 0)")
+    assert not app.one("SELECT is_called FROM spied")

@@ -121,11 +121,17 @@ def test_the_owner_restores_its_dump(db, make_db, tmp_path):
 def test_the_manuals_commands_move_everything_to_the_extension_and_back(c_server, tmp_path):
     db = Database(c_server, extension=False)
     role = db.owner()
-    owner = db.connect(role)
-    owner.run(SCRIPT)
     (tmp_path / "portable").symlink_to(PORTABLE.parent)
-    save, *moves = re.findall(r"^```sh\n(.*?)^```", MANUAL.partition("## Moving")[2], re.M | re.S)
+    install, save, *moves = re.findall(r"^```sh\n(.*?)^```", MANUAL, re.M | re.S)
 
+    def shell(script):
+        subprocess.run(["bash", "-ec", script], env=db.env(role), cwd=tmp_path, check=True,
+                       stderr=subprocess.PIPE)
+
+    shell(install)
+    assert db.connect(db.role()).one("SELECT coord.coord_lock('s', 1, session => true)")
+    owner = db.connect(role, options="-c search_path=coord")
+    save = install.splitlines(keepends=True)[0] + save
     kept = acquire(owner, "a", id="kept")
     permit = owner.one("SELECT coord_semaphore_lease('export', 7, 1, 'a', %s)", HOUR)
     owner.run("""SELECT coord_once('seed'), coord_due('report', '1000 days');
@@ -133,7 +139,13 @@ def test_the_manuals_commands_move_everything_to_the_extension_and_back(c_server
     for move, has_extension in zip(moves, [True, False], strict=True):
         last = acquire(owner, "a")
         release(owner, last)
-        subprocess.run(["bash", "-ec", save + move], env=db.env(role), cwd=tmp_path, check=True)
+        if not has_extension:
+            owner.run("UPDATE coord_policy SET max_waiters = 3")
+            with pytest.raises(subprocess.CalledProcessError) as error:
+                shell(save + move)
+            assert b"cannot keep the limit max_waiters" in error.value.stderr
+            owner.run("UPDATE coord_policy SET max_waiters = NULL")
+        shell(save + move)
         installed = owner.all("SELECT FROM pg_extension WHERE extname = 'dbcoord'")
         assert bool(installed) == has_extension
         assert check(owner, kept) and check(owner, permit) and not acquire(owner, "b", id="kept")
