@@ -40,7 +40,9 @@ def catching_up(db, table):
     assert file_of(db, table) != old_file
 
 
+@pytest.mark.both_editions
 def test_leases_that_change_during_a_repack_are_kept(db):
+    db.admin.run("GRANT ALL ON ALL TABLES IN SCHEMA public TO PUBLIC")
     app = db.connect(db.role())
     handed_over, renewed = acquire(app, "a", id="handed over"), acquire(app, "a", id="renewed")
     acquire(app, "a", 0.001, id="swept")
@@ -48,9 +50,9 @@ def test_leases_that_change_during_a_repack_are_kept(db):
         acquired = acquire(app, "a", id="acquired")
         assert release(app, handed_over) and acquire(app, "b", id="handed over")
         assert renew(app, renewed, 48 * HOUR)
-        written = contents(app)
+        written = contents(app, ["coord_lease_store"])
 
-    assert contents(app) == written
+    assert contents(app, ["coord_lease_store"]) == written
     assert acquire(app, "b", id="acquired") is None and check(app, acquired)
     with raises("55000", "coord_lease_lost"):
         check(app, handed_over)
