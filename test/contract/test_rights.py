@@ -8,7 +8,7 @@ from installation import PORTABLE
 from leasing import HOUR, LEVELS, acquire, check, live, release, renew
 from stored import DEFAULTS, DUE, SPY, opened
 
-ONCE = "SELECT coord_once('seed') IS TRUE"
+ONCE = "SELECT coord_once('seed') WHERE random() < 1"
 
 
 @pytest.fixture
