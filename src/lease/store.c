@@ -15,12 +15,12 @@
 
 #include "access/htup_details.h"
 #include "catalog/pg_type.h"
-#include "commands/sequence.h"
 #include "storage/lmgr.h"
 #include "utils/builtins.h"
 #include "utils/fmgroids.h"
 
 #include "lease/store.h"
+#include "lease/token.h"
 #include "server/latest.h"
 #include "server/rowlock.h"
 #include "server/write.h"
@@ -350,7 +350,7 @@ lease_create(Relation store, Lease *lease, Duration ttl, List *predecessors,
 			return false;
 		}
 	}
-	lease->token = nextval_internal(sequence, false);
+	lease->token = token_draw(sequence);
 	sweep(store, lease->token);
 
 	/* The time starts last, so that it is the owner's in full. */
