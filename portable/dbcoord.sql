@@ -2882,6 +2882,9 @@ BEGIN
                 PERFORM pg_sleep(0.4);
             END;
         END LOOP;
+        IF installed = '1.1' THEN
+            EXECUTE format('DROP FUNCTION IF EXISTS %s.coord_warn_of_leftovers', schema);
+        END IF;
 
         -- Take back what default privileges have granted.  Before 1.2 the file left that.
         FOR opened IN

@@ -41,6 +41,9 @@ def test_stored_rows_and_held_locks_outlast_the_upgrade(old, make_db):
     token, permit, stored = acquire(app, "a"), lease(app, 1, "a"), contents(app, TABLES)
     app.run("SELECT coord_migrate_guard()")
     app.run("BEGIN; SELECT coord_lock('report', 1)")
+    replica = db.connect()
+    waiting = replica.start("CALL coord_migrate_acquire()")
+    db.wait_blocked(replica)
 
     owner.start(SCRIPT).result(PATIENCE)
     assert owner.one("SELECT coord_portable_version()") != "1.1"
@@ -57,6 +60,8 @@ def test_stored_rows_and_held_locks_outlast_the_upgrade(old, make_db):
     assert check(app, token) and check(app, permit) and acquire(app, "a", id=2) > permit
     app.run("COMMIT")
     assert app.one("SELECT coord_migrate_release()") and not owner.one(DUE)
+    waiting.result(PATIENCE)
+    assert replica.one("SELECT coord_migrate_release()")
 
     owner.run("UPDATE coord_policy SET timeout_ms = 20, max_waiters = NULL")
     copy = make_db(f"OWNER {role}", extension=False)
