@@ -30,7 +30,7 @@ def test_search_path_changes_nothing(make_db):
 
 @pytest.mark.parametrize("change", [
     "ALTER EXTENSION dbcoord DROP VIEW coord_leases; DROP VIEW coord_leases;"
-    " ALTER TABLE coord_lease_store DROP COLUMN owner",
+    " ALTER TABLE coord_lease_store DROP COLUMN owner CASCADE",
 ])
 def test_an_altered_table_gives_an_error(db, change):
     db.admin.run(change)
