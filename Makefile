@@ -12,7 +12,7 @@ EXTENSION = dbcoord
 MODULE_big = dbcoord
 DATA = $(wildcard sql/dbcoord--*.sql)
 DATA_built = dbcoord--1.1--1.2.sql
-OBJS = $(patsubst %.c,%.o,$(filter-out src/run/%,$(sort $(wildcard src/*.c src/*/*.c))))
+OBJS = $(patsubst %.c,%.o,$(filter-out src/run/%,$(sort $(wildcard src/*.c src/*/*.c src/*/*/*.c))))
 
 PG_CPPFLAGS = -Isrc
 

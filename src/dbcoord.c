@@ -10,9 +10,11 @@
 #include "access/xact.h"
 #include "catalog/objectaccess.h"
 #include "fmgr.h"
+#include "optimizer/planner.h"
 #include "utils/fmgroids.h"
 #include "utils/inval.h"
 #include "utils/resowner.h"
+#include "utils/snapmgr.h"
 #include "utils/syscache.h"
 
 #include "base/compat.h"
@@ -21,17 +23,20 @@
 #include "core/holds.h"
 #include "core/protect.h"
 #include "ddl/migration.h"
-#include "ddl/watch.h"
+#include "ddl/trial.h"
 #include "evict/evict.h"
 #include "guard/settings.h"
-#include "lane/defer.h"
-#include "lane/worker.h"
+#include "job/helper.h"
+#include "job/job.h"
+#include "job/worker.h"
 #include "lease/durable.h"
+#include "pace/watch.h"
 #include "server/callsite.h"
 #include "state/budget.h"
 #include "state/config.h"
 #include "state/duty.h"
 #include "state/hotlocks.h"
+#include "state/rollbacks.h"
 #include "state/vacancy.h"
 #include "state/writers.h"
 
@@ -41,9 +46,10 @@ extern PGDLLEXPORT void _PG_init(void);
 
 static const SharedPart *const shared_parts[] = {
 	&board_part,  &budget_part, &waiters_part, &stats_part,	  &hotlocks_part,
-	&events_part, &duty_part,	&vacancy_part, &writers_part,
+	&events_part, &duty_part,	&vacancy_part, &writers_part, &rollbacks_part,
 };
 
+static planner_hook_type next_planner;
 static ExecutorRun_hook_type next_executor_run;
 static ExecutorFinish_hook_type next_executor_finish;
 static ProcessUtility_hook_type next_process_utility;
@@ -59,6 +65,14 @@ after_statement(void)
 	holds_reconcile();
 	guard_settings_follow();
 	guard_settings_refresh();
+}
+
+static PlannedStmt *
+on_planner(PLANNER_PARAMS)
+{
+	if (unlikely(jobs_have_own()))
+		migration_plan(query);
+	return next_planner(PLANNER_ARGS);
 }
 
 /* ExecutorRun's arguments. */
@@ -159,8 +173,14 @@ on_process_utility(PlannedStmt *statement, const char *query,
 								TRANS_STMT_COMMIT_PREPARED;
 
 		utility_run(&call);
-		if (commits_prepared && lane_has_work())
-			worker_want();
+
+		/* A restart has ended the worker that was waiting for this. */
+		if (commits_prepared)
+		{
+			PushActiveSnapshot(GetTransactionSnapshot());
+			jobs_resume(false);
+			PopActiveSnapshot();
+		}
 		return;
 	}
 
@@ -201,7 +221,7 @@ on_object_access(ObjectAccessType access, Oid class, Oid object, int sub,
 
 	/* Last, as it makes the new object visible, which hooks do not expect. */
 	if (access == OAT_POST_CREATE && sub == 0)
-		lane_note_created(class, object);
+		trial_note_created(class, object);
 }
 
 static void
@@ -226,15 +246,17 @@ on_transaction_event(XactEvent event, void *arg)
 
 /* Out of line, or each of its caller's many idle calls would set up its frame. */
 static pg_noinline void
-after_transaction(void)
+after_transaction(bool commit)
 {
 	holds_after_transaction();
 	guard_settings_after_transaction();
 	lease_after_transaction();
 	protect_after_transaction();
 	watch_after_transaction();
-	if (!guard_is_held())
-		worker_start_if_wanted();
+	if (!commit)
+		helper_after_abort(TopSubTransactionId);
+	helper_after_transaction();
+	worker_after_transaction();
 }
 
 /* Likewise. */
@@ -242,6 +264,7 @@ static pg_noinline void
 after_subabort(void)
 {
 	holds_after_subabort(GetCurrentSubTransactionId());
+	helper_after_abort(GetCurrentSubTransactionId());
 	guard_settings_follow();
 }
 
@@ -254,11 +277,17 @@ on_resource_release(ResourceReleasePhase phase, bool commit, bool top_level,
 		return;
 
 	if (top_level && CurrentResourceOwner == TopTransactionResourceOwner)
-		after_transaction();
+		after_transaction(commit);
 	else if (!commit && !top_level &&
 			 CurrentResourceOwner == CurTransactionResourceOwner &&
 			 IsSubTransaction())
 		after_subabort();
+}
+
+static void
+on_first_use(void)
+{
+	jobs_resume(false);
 }
 
 static void
@@ -267,16 +296,17 @@ on_exit_with_shared_memory(void)
 	episode_at_exit();
 	holdlimit_at_exit();
 	holds_at_exit();
-	worker_start_if_wanted();
 }
 
 void
 _PG_init(void)
 {
 	config_require();
-	shmem_define(shared_parts, lengthof(shared_parts),
+	shmem_define(shared_parts, lengthof(shared_parts), on_first_use,
 				 on_exit_with_shared_memory);
 
+	next_planner = planner_hook ? planner_hook : standard_planner;
+	planner_hook = on_planner;
 	next_executor_run =
 		ExecutorRun_hook ? ExecutorRun_hook : standard_ExecutorRun;
 	ExecutorRun_hook = on_executor_run;

@@ -53,7 +53,7 @@ lint:
 
 format:
 	@tools/provide format
-	clang-format -i $(wildcard src/*.[ch] src/*/*.[ch])
+	clang-format -i $(wildcard src/*.[ch] src/*/*.[ch] src/*/*/*.[ch])
 	$(PYTHON) tools/assemble.py
 
 # The last commit, as a source release for PGXN.

@@ -52,7 +52,12 @@ typedef SHM_QUEUE SharedLink;
 
 #if PG_VERSION_NUM >= 150000
 #define can_check_client() WaitEventSetCanReportClosed()
+#define deconstruct_foreign_key(row, count, own, referenced, equals)           \
+	DeconstructFkConstraintRow(row, count, own, referenced, equals, NULL,      \
+							   NULL, NULL, NULL)
 #else
+#define deconstruct_foreign_key(row, count, own, referenced, equals)           \
+	DeconstructFkConstraintRow(row, count, own, referenced, equals, NULL, NULL)
 #define WL_SOCKET_CLOSED 0
 #define MarkGUCPrefixReserved(prefix) EmitWarningsOnPlaceholders(prefix)
 #ifdef __linux__
@@ -63,6 +68,7 @@ typedef SHM_QUEUE SharedLink;
 #endif
 
 #if PG_VERSION_NUM >= 160000
+#define APPLY_CHOOSES_INDEX true
 #define local_beentry(index) pgstat_get_local_beentry_by_index(index)
 #define owns_database(db, role) object_ownercheck(DatabaseRelationId, db, role)
 #define owns_table(table, role)                                                \
@@ -76,6 +82,7 @@ typedef SHM_QUEUE SharedLink;
 #define guc_extra_free(extra) guc_free(extra)
 #define find_setting(name) find_option(name, false, false, ERROR)
 #else
+#define APPLY_CHOOSES_INDEX false
 #define local_beentry(index) pgstat_fetch_stat_local_beentry(index)
 #define owns_database(db, role) pg_database_ownercheck(db, role)
 #define owns_table(table, role) pg_class_ownercheck(table, role)
@@ -128,6 +135,10 @@ find_setting(const char *name)
 
 #if PG_VERSION_NUM >= 180000
 #define constraint_is_enforced(form) ((form)->conenforced)
+#define constraint_is_temporal(form) ((form)->conperiod)
+#define enforce_constraint(node) ((node)->is_enforced = true)
+#define begin_index_scan(table, index, snapshot)                               \
+	index_beginscan(table, index, snapshot, NULL, 0, 0)
 #define fast_path_slots() FastPathLockSlotsPerBackend()
 #define init_range_table(estate, table, permissions)                           \
 	ExecInitRangeTable(estate, table, permissions, bms_make_singleton(1))
@@ -138,6 +149,10 @@ find_setting(const char *name)
 #define EXECUTOR_RUN_ARGS query, direction, count
 #else
 #define constraint_is_enforced(form) true
+#define constraint_is_temporal(form) false
+#define enforce_constraint(node) ((void) 0)
+#define begin_index_scan(table, index, snapshot)                               \
+	index_beginscan(table, index, snapshot, 0, 0)
 #define fast_path_slots() FP_LOCK_SLOTS_PER_BACKEND
 #define init_range_table(estate, table, permissions)                           \
 	ExecInitRangeTable(estate, table, permissions)
@@ -173,7 +188,25 @@ init_result_table(EState *estate, RangeTblEntry *entry, Bitmapset *updated)
 #endif
 
 #if PG_VERSION_NUM >= 190000
+#define define_unbuilt_index(table, statement)                                 \
+	DefineIndex(NULL, table, statement, 0, 0, 0, -1, false, false, false,      \
+				true, true)
+#elif PG_VERSION_NUM >= 160000
+#define define_unbuilt_index(table, statement)                                 \
+	DefineIndex(table, statement, 0, 0, 0, -1, false, false, false, true, true)
+#else
+#define define_unbuilt_index(table, statement)                                 \
+	DefineIndex(table, statement, 0, 0, 0, false, false, false, true, true)
+#endif
+
+#if PG_VERSION_NUM >= 190000
+#define PLANNER_PARAMS                                                         \
+	Query *query, const char *text, int options, ParamListInfo params,         \
+		ExplainState *explain
+#define PLANNER_ARGS query, text, options, params, explain
 #define WAIT_LINK waitLink
+#define first_result_relation(plan)                                            \
+	bms_next_member((plan)->resultRelationRelids, 0)
 #define bool_setting(generic) (&(generic)->_bool)
 #define int_setting(generic) (&(generic)->_int)
 #define delete_without_waiting(table, tid, failure)                            \
@@ -190,7 +223,12 @@ init_result_table(EState *estate, RangeTblEntry *entry, Bitmapset *updated)
 #define clustered_table(statement)                                             \
 	((statement)->relation ? (statement)->relation->relation : NULL)
 #else
+#define PLANNER_PARAMS                                                         \
+	Query *query, const char *text, int options, ParamListInfo params
+#define PLANNER_ARGS query, text, options, params
 #define WAIT_LINK links
+#define first_result_relation(plan)                                            \
+	((plan)->resultRelations != NIL ? linitial_int((plan)->resultRelations) : 0)
 #define bool_setting(generic) ((struct config_bool *) (generic))
 #define int_setting(generic) ((struct config_int *) (generic))
 StaticAssertDecl(offsetof(struct config_bool, gen) == 0 &&

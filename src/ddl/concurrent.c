@@ -27,12 +27,16 @@
 #include "base/compat.h"
 #include "base/name.h"
 #include "ddl/concurrent.h"
-#include "ddl/watch.h"
-#include "lane/settle.h"
+#include "pace/watch.h"
+#include "job/job.h"
+#include "job/worker.h"
+#include "pace/pace.h"
+#include "server/build.h"
 #include "server/alarm.h"
 #include "server/leftover.h"
 #include "server/relation.h"
 #include "server/timeouts.h"
+#include "state/config.h"
 #include "state/duty.h"
 
 /* Where the statement must fail, it is left to say so. */
@@ -100,7 +104,7 @@ is_generated_name(const IndexStmt *statement, Oid table, const char *name)
 }
 
 static void
-drop_leftover(Oid index, const char *name)
+announce_leftover(Oid index, const char *name)
 {
 	const char *quoted = id_quoted(utf8_from_server_cstring(name));
 
@@ -111,7 +115,6 @@ drop_leftover(Oid index, const char *name)
 			errdetail(
 				"It is attached to a partitioned index, so it cannot be dropped."),
 			errhint("Rebuild it with REINDEX INDEX CONCURRENTLY."));
-
 	ereport(
 		NOTICE,
 		is_reindex_name(name)
@@ -119,19 +122,30 @@ drop_leftover(Oid index, const char *name)
 				  "dropping index %s, which an interrupted rebuild left behind",
 				  quoted)
 			: errmsg("index %s exists but is invalid, rebuilding it", quoted));
+}
+
+static void
+drop_leftover(Oid index, const char *name)
+{
+	announce_leftover(index, name);
 	drop_abandoned_index(index);
 }
 
 /*
- * The name of an invalid index.  NULL if it is gone, if the lane is to build it,
+ * The name of an invalid index.  NULL if it is gone, if a job is to build or drop it,
  * or if it is a partitioned one, which is invalid until all its parts are valid.
  */
 static char *
 leftover_name(Oid index)
 {
-	return get_rel_relkind(index) == RELKIND_INDEX && !lane_has_index(index)
-			   ? get_rel_name(index)
-			   : NULL;
+	ListCell *cell;
+
+	foreach(cell, jobs_find_all())
+	{
+		if (((Job *) lfirst(cell))->found == index)
+			return NULL;
+	}
+	return get_rel_relkind(index) == RELKIND_INDEX ? get_rel_name(index) : NULL;
 }
 
 /* Drop one leftover of a CREATE INDEX, or return false with its table locked. */
@@ -151,9 +165,11 @@ clear_for_create(const IndexStmt *statement)
 	foreach(cell, invalid_indexes())
 	{
 		Oid index = lfirst_oid(cell);
-		const char *name = leftover_name(index);
+		const char *name = IndexGetRelation(index, true) == table
+							   ? leftover_name(index)
+							   : NULL;
 
-		if (name != NULL && IndexGetRelation(index, true) == table &&
+		if (name != NULL &&
 			(is_reindex_name(name) ||
 			 (statement->idxname != NULL
 				  ? strcmp(name, statement->idxname) == 0
@@ -165,6 +181,55 @@ clear_for_create(const IndexStmt *statement)
 		}
 	}
 	return false;
+}
+
+/* The invalid index that CREATE INDEX IF NOT EXISTS would accept, or InvalidOid. */
+static Oid
+accepted_leftover(const IndexStmt *statement)
+{
+	Oid table = relation_find(statement->relation);
+	Oid index = get_relname_relid(statement->idxname, get_rel_namespace(table));
+
+	return OidIsValid(table) && IndexGetRelation(index, true) == table &&
+				   owns_table(table, GetUserId()) &&
+				   index_state(index) <= INDEX_READY &&
+				   leftover_name(index) != NULL
+			   ? index
+			   : InvalidOid;
+}
+
+/* Paced work.  A retired index leaves the table unblocked, for its successor. */
+static bool
+clear_in_transaction(void *arg)
+{
+	const IndexStmt *statement = arg;
+	Oid index;
+
+	(void) RangeVarGetRelid(statement->relation, ShareUpdateExclusiveLock,
+							false);
+	index = accepted_leftover(statement);
+	if (!OidIsValid(index) || !index_is_abandoned(index))
+		return true;
+
+	announce_leftover(index, statement->idxname);
+	if (ddl_goes_online() && OidIsValid(job_store_oid()) && worker_engage())
+		job_queue(index_retire(index));
+	else
+		performDeletion(&(ObjectAddress){RelationRelationId, index},
+						DROP_RESTRICT, PERFORM_DELETION_INTERNAL);
+	CommandCounterIncrement();
+	return true;
+}
+
+/* A failed build may also be tried again without CONCURRENTLY. */
+void
+leftover_clear_for_index(const UtilityCall *call)
+{
+	IndexStmt *statement = (IndexStmt *) call->statement->utilityStmt;
+
+	if (IsA(statement, IndexStmt) && statement->if_not_exists &&
+		!XactReadOnly && OidIsValid(accepted_leftover(statement)))
+		pace_run(clear_in_transaction, statement, true, timeouts_lock());
 }
 
 static bool
@@ -238,8 +303,8 @@ outwait_readers(const PartitionCmd *detach)
 }
 
 /* If this is a detach that has been begun, give the statement that ends it. */
-bool
-concurrent_resumes_detach(const UtilityCall *call, UtilityCall *resumed)
+static bool
+resumes_detach(const UtilityCall *call, UtilityCall *resumed)
 {
 	const AlterTableStmt *statement =
 		(AlterTableStmt *) call->statement->utilityStmt;
@@ -296,7 +361,14 @@ keep_exempt(void *arg, TimestampTz now)
 void
 concurrent_run(const UtilityCall *call)
 {
+	UtilityCall resumed;
 	Alarm alarm;
+
+	if (resumes_detach(call, &resumed))
+	{
+		pace_run(utility_run_copy, &resumed, true, FOREVER);
+		return;
+	}
 
 	/* These are the online way, and only a detach can block a table. */
 	if (statement_concurrent_detach(call->statement->utilityStmt) == NULL)
@@ -314,6 +386,7 @@ concurrent_run(const UtilityCall *call)
 	}
 	PG_FINALLY();
 	{
+		watch_set_pacing(PACING_NONE);
 		duty_set(DUTY_CONCURRENT, false);
 		alarm_stop(&alarm);
 	}

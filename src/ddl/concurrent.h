@@ -5,10 +5,9 @@
 #ifndef DBCOORD_DDL_CONCURRENT_H
 #define DBCOORD_DDL_CONCURRENT_H
 
-#include "ddl/statement.h"
+#include "plan/statement.h"
 
-extern bool concurrent_resumes_detach(const UtilityCall *call,
-									  UtilityCall *resumed);
+extern void leftover_clear_for_index(const UtilityCall *call);
 extern void concurrent_run(const UtilityCall *call);
 
 #endif /* DBCOORD_DDL_CONCURRENT_H */

@@ -26,10 +26,10 @@
 #include "utils/lsyscache.h"
 #include "utils/syscache.h"
 
-#include "ddl/advice.h"
+#include "plan/advice.h"
 #include "ddl/hazard.h"
-#include "ddl/wording.h"
-#include "lane/defer.h"
+#include "pace/wording.h"
+#include "pace/watch.h"
 #include "server/relation.h"
 #include "server/transaction.h"
 #include "state/config.h"
@@ -118,25 +118,14 @@ hazard_before_statement(const UtilityCall *call, const Statement *statement)
 	ListCell *cell;
 
 	/* TRUNCATE gives a new file, and indexes that, in no time. */
-	if (config_online_ddl == ONLINE_DDL_OFF ||
+	if (ddl_rollback_limit() == FOREVER ||
 		statement->treatment == TREAT_CONCURRENT || IsA(node, TruncateStmt) ||
-		IsA(node, DropStmt) || IsA(node, LockStmt) ||
-		(lane_could_take(node) && advice_for(node, true) == NULL))
+		IsA(node, DropStmt) || IsA(node, LockStmt))
 		return NIL;
 
 	if (IsA(node, AlterDomainStmt))
 		tables = users_of_domain(((const AlterDomainStmt *) node)->typeName);
-	foreach(cell, statement->tables)
-	{
-		Oid relid = relation_find(lfirst(cell));
-
-		if (get_rel_relkind(relid) == RELKIND_INDEX)
-			relid = IndexGetRelation(relid, true);
-		if (OidIsValid(relid))
-			tables =
-				list_concat(tables, find_all_inheritors(relid, NoLock, NULL));
-	}
-
+	tables = list_concat(tables, statement_tables(statement));
 	foreach(cell, tables)
 		baselines = add_baseline(baselines, lfirst_oid(cell));
 	return baselines;
@@ -148,7 +137,7 @@ hazard_before_query(const QueryDesc *query)
 	List *baselines = NIL;
 	ListCell *cell;
 
-	if (config_online_ddl == ONLINE_DDL_OFF)
+	if (ddl_rollback_limit() == FOREVER)
 		return NIL;
 
 	foreach(cell, query->plannedstmt->rtable)
@@ -177,9 +166,9 @@ is_repeated(Oid relid, const Node *node)
 }
 
 static void
-warn(Oid relid, bool rewrote, const Node *node)
+warn(Oid relid, bool rewrote, const Node *node, const char *why)
 {
-	const char *advice = advice_for(node, lane_could_take(node));
+	const char *advice = advice_for(node, why);
 	Label label;
 
 	if (is_repeated(relid, node) || !ddl_label_table(&label, relid))
@@ -192,14 +181,14 @@ warn(Oid relid, bool rewrote, const Node *node)
 			ERRCODE_WARNING,
 			psprintf("this statement %s all of table %s while blocking it",
 					 rewrote ? "rewrote" : "read", ddl_label_quoted(&label)),
-			"On a big table with traffic, the migration would be rolled back at dbcoord.ddl_max_stall.",
+			"On a big table with traffic, the migration would be rolled back.",
 			advice != NULL ? advice : ADVICE_COMMIT_SOONER,
 			"coord_ddl_hazard"});
 }
 
 /* One warning for a statement is enough. */
 void
-hazard_after(List *baselines, const Node *node)
+hazard_after(List *baselines, const Node *node, const char *why)
 {
 	ListCell *cell;
 
@@ -213,7 +202,7 @@ hazard_after(List *baselines, const Node *node)
 
 		if (rewrote || (now.scans > before->scans && is_blocked(before->relid)))
 		{
-			warn(before->relid, rewrote, node);
+			warn(before->relid, rewrote, node, why);
 			return;
 		}
 	}

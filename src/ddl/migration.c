@@ -2,92 +2,154 @@
  * migration.c
  *	  What becomes of each statement under pacing.
  *
- * All are watched, and looked over for a hazard afterwards.  Some are paced.
- * What such a statement or a job of the lane runs on the way is part of it.
+ * All are watched, and looked over for a hazard afterwards.  Some are paced, and
+ * some of those go online.  What such a statement or a job runs on the way is part
+ * of it.
  */
 #include "postgres.h"
 
 #include <limits.h>
 
+#include "access/xact.h"
+#include "commands/event_trigger.h"
+#include "common/hashfn.h"
 #include "executor/spi.h"
+#include "miscadmin.h"
 #include "parser/parsetree.h"
 #include "tcop/tcopprot.h"
 #include "utils/builtins.h"
 #include "utils/guc.h"
+#include "utils/snapmgr.h"
 
 #include "base/args.h"
-#include "ddl/attempt.h"
+#include "base/compat.h"
+#include "ddl/concurrent.h"
 #include "ddl/hazard.h"
 #include "ddl/migration.h"
-#include "ddl/pace.h"
-#include "ddl/watch.h"
-#include "lane/job.h"
-#include "lane/worker.h"
+#include "ddl/online.h"
+#include "ddl/retire.h"
+#include "ddl/settle.h"
+#include "job/follow.h"
+#include "pace/attempt.h"
+#include "pace/pace.h"
+#include "pace/slow.h"
+#include "pace/watch.h"
+#include "plan/advice.h"
+#include "server/timeouts.h"
 #include "state/config.h"
 
 #define DEFAULT_DDL_TIMEOUT (3000 * MSEC)
 
+/* A utility statement or a query, as the watch runs it. */
+typedef struct Running
+{
+	const Node *node;
+	void (*run)(const void *arg); /* of a query */
+	const void *arg;
+	const char *why; /* it is not online, if that is known */
+} Running;
+
 static bool
 is_part_of_another(void)
 {
-	return attempt_is_running() || job_is_running();
+	return pace_is_running() || slow_work_is_running();
 }
 
-/*
- * A paced statement settles the jobs that it meets within its try.  These others
- * need a try for that alone.  DROP INDEX CONCURRENTLY allows no write before it.
- */
-static void
-settle_for_unpaced(const UtilityCall *call, const Statement *statement)
+static const char *
+advise(void *arg)
 {
-	const Node *node = call->statement->utilityStmt;
-	UtilityCall settling = *call;
+	return advice_for(((Running *) arg)->node, ((Running *) arg)->why);
+}
 
-	if (statement->treatment == TREAT_PACED || statement->tables == NIL ||
-		IsA(node, DropStmt) || IsA(node, LockStmt) || IsA(node, CopyStmt) ||
-		IsA(node, VacuumStmt) || !lane_has_work())
-		return;
-	settling.next = NULL;
-	pace_statement(&settling, &(Statement){TREAT_PACED, statement->tables});
+/* Returns whether the statement was online. */
+static bool
+run_paced(const UtilityCall *call, const Statement *statement, const char **why)
+{
+	bool undoable = attempt_can_be_undone(statement_can_be_blocked(statement));
+	OnlineResult result;
+
+	leftover_clear_for_index(call);
+	if (retire_run(call, undoable))
+		return true;
+	if ((result = online_run(call, undoable, why)) == NOT_RUN)
+		pace_run(utility_run_copy, unconstify(UtilityCall *, call), undoable,
+				 timeouts_lock());
+	return result == RAN_ONLINE;
 }
 
 static void
-run_utility(const void *arg)
+run_utility(void *arg)
 {
-	const UtilityCall *call = arg;
-	Statement statement = statement_classify(call);
-	List *baselines = hazard_before_statement(call, &statement);
+	Running *running = arg;
+	const UtilityCall *call = running->arg;
+	Node *node = call->statement->utilityStmt;
+	Statement statement =
+		statement_classify(node, call->context == PROCESS_UTILITY_TOPLEVEL &&
+									 !IsTransactionBlock());
+	bool online = false;
+	List *baselines;
 
 	if (statement.tables != NIL)
 		watch_suspect(linitial_node(RangeVar, statement.tables)->relname,
 					  InvalidOid);
 	if (statement.treatment == TREAT_UNWATCHED)
 		watch_pause();
-	if (pacing_is_on())
-		settle_for_unpaced(call, &statement);
 
-	if (pacing_is_on() && (statement.treatment == TREAT_PACED ||
-						   statement.treatment == TREAT_CONCURRENT))
-		pace_statement(call, &statement);
+	if (pacing_is_on() &&
+		(statement.treatment == TREAT_PACED || IsA(node, CommentStmt)))
+		settle_missing_indexes(&statement);
+	settle_statement(node, &statement);
+
+	baselines = hazard_before_statement(call, &statement);
+	if (pacing_is_on() && statement.treatment == TREAT_PACED)
+		online = run_paced(call, &statement, &running->why);
+	else if (pacing_is_on() && statement.treatment == TREAT_CONCURRENT)
+		concurrent_run(call);
 	else
 		utility_run(call);
-	hazard_after(baselines, call->statement->utilityStmt);
+	if (!online)
+		hazard_after(baselines, node, running->why);
 }
 
-/* These two are for when watch_is_on. */
+static uint64
+hash_text(const char *source, const PlannedStmt *statement)
+{
+	const char *text =
+		source != NULL ? source + Max(statement->stmt_location, 0) : "";
+
+	return hash_bytes_extended((const unsigned char *) text,
+							   statement->stmt_len > 0 ? statement->stmt_len
+													   : (int) strlen(text),
+							   0);
+}
+
+/* This and the next are for when watch_is_on. */
 void
 migration_utility(const UtilityCall *call)
 {
+	Running running = {call->statement->utilityStmt, NULL, call};
+
 	if (is_part_of_another() || call->context == PROCESS_UTILITY_SUBCOMMAND)
 		utility_run(call);
 	else
-		watch_statement(run_utility, call, call->statement->utilityStmt);
+		watch_statement(&(Watched){run_utility, advise, &running,
+								   hash_text(call->query, call->statement),
+								   !IsA(running.node, VariableSetStmt)});
+}
+
+static void
+run_query(void *arg)
+{
+	((Running *) arg)->run(((Running *) arg)->arg);
 }
 
 void
-migration_query(StatementRunner run, const void *arg, const QueryDesc *query)
+migration_query(void (*run)(const void *arg), const void *arg,
+				const QueryDesc *query)
 {
 	const PlannedStmt *plan = query->plannedstmt;
+	Running running = {(const Node *) plan, run, arg};
+	int target = first_result_relation(plan);
 	List *baselines;
 
 	if (is_part_of_another())
@@ -96,20 +158,58 @@ migration_query(StatementRunner run, const void *arg, const QueryDesc *query)
 		return;
 	}
 
-	if (plan->resultRelations != NIL)
-		watch_suspect(
-			NULL,
-			rt_fetch(linitial_int(plan->resultRelations), plan->rtable)->relid);
+	if (target > 0)
+		watch_suspect(NULL, rt_fetch(target, plan->rtable)->relid);
 	baselines = hazard_before_query(query);
-	watch_statement(run, arg, (const Node *) plan);
-	hazard_after(baselines, (const Node *) plan);
+	watch_statement(&(Watched){run_query, advise, &running,
+							   query->already_executed
+								   ? 0
+								   : hash_text(query->sourceText, plan),
+							   target > 0});
+	hazard_after(baselines, running.node, NULL);
 }
 
-static void
-set_for_call(const char *name, const char *value)
+/* For when this connection may have jobs. */
+void
+migration_plan(Query *query)
 {
-	(void) set_config_option(name, value, PGC_USERSET, PGC_S_SESSION,
-							 GUC_ACTION_SAVE, true, ERROR, false);
+	if (!is_part_of_another())
+		settle_query(query);
+}
+
+/* This serves connections that are not watched, and may lack our hooks. */
+PG_FUNCTION_INFO_V1(dbcoord_ddl_jobs_follow);
+Datum
+dbcoord_ddl_jobs_follow(PG_FUNCTION_ARGS)
+{
+	const EventTriggerData *data = (EventTriggerData *) fcinfo->context;
+	Statement statement;
+
+	if (!CALLED_AS_EVENT_TRIGGER(fcinfo))
+		ereport(
+			ERROR, errcode(ERRCODE_E_R_I_E_EVENT_TRIGGER_PROTOCOL_VIOLATED),
+			errmsg("coord_ddl_jobs_follow must be called as an event trigger"));
+	/* pg_upgrade has yet to bring the rows. */
+	if (IsBinaryUpgrade || slow_work_is_running())
+		PG_RETURN_NULL();
+
+	/* A concurrent statement ends in a transaction that has no snapshot yet. */
+	config_require();
+	PushActiveSnapshot(GetTransactionSnapshot());
+	statement = statement_classify(data->parsetree, false);
+	if (strcmp(data->event, "ddl_command_end") == 0)
+		jobs_follow(true, IsA(data->parsetree, RenameStmt) ||
+							  statement.tables == NIL);
+	else if (statement.treatment !=
+			 TREAT_CONCURRENT) /* which allows no write */
+	{
+		jobs_follow(false, false);
+		retire_now();
+		if (!pace_is_running())
+			settle_statement(data->parsetree, &statement);
+	}
+	PopActiveSnapshot();
+	PG_RETURN_NULL();
 }
 
 /* A statement that is not paced ends by the server's lock_timeout. */
@@ -161,8 +261,9 @@ dbcoord_ddl(PG_FUNCTION_ARGS)
 	config_require();
 
 	level = NewGUCNestLevel();
-	set_for_call("dbcoord.pace_ddl", "on");
-	set_for_call("lock_timeout", psprintf("%d", ms > INT_MAX ? 0 : (int) ms));
+	setting_override("dbcoord.pace_ddl", "on");
+	setting_override("lock_timeout",
+					 psprintf("%d", ms > INT_MAX ? 0 : (int) ms));
 	SPI_connect();
 	execute_with_reason(statement);
 	SPI_finish();

@@ -7,10 +7,11 @@
 
 #include "executor/execdesc.h"
 
-#include "ddl/statement.h"
+#include "plan/statement.h"
 
 extern void migration_utility(const UtilityCall *call);
-extern void migration_query(StatementRunner run, const void *arg,
+extern void migration_query(void (*run)(const void *arg), const void *arg,
 							const QueryDesc *query);
+extern void migration_plan(Query *query);
 
 #endif /* DBCOORD_DDL_MIGRATION_H */

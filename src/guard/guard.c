@@ -14,10 +14,12 @@
 #include "core/grants.h"
 #include "core/protect.h"
 #include "core/report.h"
+#include "ddl/settle.h"
 #include "guard/settings.h"
 #include "guard/wait.h"
-#include "lane/worker.h"
+#include "job/worker.h"
 #include "server/callsite.h"
+#include "state/config.h"
 #include "server/transaction.h"
 
 /* Next comes "session", which the procedure lacks, and then the legacy key. */
@@ -31,6 +33,9 @@ enum
 };
 
 #define DEFAULT_LOCK_TIMEOUT 3000
+
+/* When this connection asked for the oldest guard that it holds. */
+static TimestampTz guarded_since;
 
 /* The value for one of the server's timeout settings, where 0 means none. */
 static int
@@ -170,7 +175,6 @@ take_guard(FunctionCallInfo fcinfo, Form form)
 	GuardCall guard = {0};
 	GuardTerms terms;
 	bool alone = callsite_is_alone(fcinfo);
-	bool has_jobs;
 	Outcome outcome;
 
 	read_arguments(fcinfo, form, &guard, &terms);
@@ -194,7 +198,7 @@ take_guard(FunctionCallInfo fcinfo, Form form)
 			errreason("coord_guard_held"));
 
 	/* Not afterwards, since a call that holds must not fail. */
-	has_jobs = lane_review();
+	jobs_resume(true);
 	guard_settings_reserve();
 	outcome = guard_acquire(&guard);
 	if (outcome != OUTCOME_GRANTED)
@@ -205,9 +209,9 @@ take_guard(FunctionCallInfo fcinfo, Form form)
 		return false;
 	}
 
+	if (config_held_guard == 0)
+		guarded_since = GetCurrentTransactionStartTimestamp();
 	guard_settings_apply(&terms);
-	if (has_jobs)
-		worker_want();
 
 	events_note(EVENT_GUARD_TAKEN, &guard.requests[0].name,
 				guard.call.contended ? guard.call.episode.duration : 0, NULL);
@@ -261,9 +265,16 @@ dbcoord_migrate_release(PG_FUNCTION_ARGS)
 		PG_RETURN_BOOL(false);
 	}
 
-	holds_unlock(hold);
-	guard_settings_follow();
-	if (!guard_is_held())
-		worker_start_if_wanted();
+	/* The other replicas go on only once the schema is complete. */
+	PG_TRY();
+	{
+		settle_release(fcinfo, tag_key(&tag), guarded_since);
+	}
+	PG_FINALLY();
+	{
+		holds_unlock(hold);
+		guard_settings_follow();
+	}
+	PG_END_TRY();
 	PG_RETURN_BOOL(true);
 }

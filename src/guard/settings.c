@@ -14,6 +14,7 @@
 #include "guard/settings.h"
 #include "server/overlay.h"
 #include "server/timeouts.h"
+#include "state/config.h"
 
 typedef struct Setting
 {
@@ -108,6 +109,7 @@ guard_settings_apply(const GuardTerms *terms)
 	guard->ordinal = hold->named;
 	guard->older = newest;
 	newest = guard;
+	config_held_guard = tag_key(&guard->tag);
 
 	for (int i = 0; i < NUM_SETTINGS; i++)
 	{
@@ -164,6 +166,7 @@ guard_settings_follow(void)
 		}
 	}
 
+	config_held_guard = newest != NULL ? tag_key(&newest->tag) : 0;
 	if (newest == NULL)
 	{
 		for_all_overlays(overlay_clear);
@@ -195,10 +198,4 @@ void
 guard_settings_after_reset_all(void)
 {
 	for_all_overlays(overlay_forget_earlier);
-}
-
-bool
-guard_is_held(void)
-{
-	return newest != NULL;
 }

@@ -16,7 +16,6 @@ typedef struct GuardTerms
 	int statement_timeout;
 } GuardTerms;
 
-extern bool guard_is_held(void);
 extern void guard_settings_reserve(void);
 extern void guard_settings_apply(const GuardTerms *terms);
 extern void guard_settings_follow(void);

@@ -5,6 +5,7 @@
 #include "postgres.h"
 
 #include "catalog/pg_authid.h"
+#include "commands/progress.h"
 #include "miscadmin.h"
 
 #include "base/compat.h"
@@ -19,11 +20,25 @@ compare_pids(const void *a, const void *b)
 static void
 copy_status(Activity *activity, const PgBackendStatus *status)
 {
+	const int64 *progress = status->st_progress_param;
+	bool by_tuples = progress[PROGRESS_SCAN_BLOCKS_TOTAL] == 0;
+
 	activity->pid = status->st_procpid;
 	activity->role = status->st_userid;
 	activity->state = status->st_state;
 	activity->xact_start = status->st_xact_start_timestamp;
 	strlcpy(activity->application, status->st_appname, NAMEDATALEN);
+
+	activity->indexed_table =
+		status->st_progress_command == PROGRESS_COMMAND_CREATE_INDEX
+			? status->st_progress_command_target
+			: InvalidOid;
+	activity->is_building =
+		progress[PROGRESS_CREATEIDX_PHASE] == PROGRESS_CREATEIDX_PHASE_BUILD;
+	activity->done = progress[by_tuples ? PROGRESS_CREATEIDX_TUPLES_DONE
+										: PROGRESS_SCAN_BLOCKS_DONE];
+	activity->total = progress[by_tuples ? PROGRESS_CREATEIDX_TUPLES_TOTAL
+										 : PROGRESS_SCAN_BLOCKS_TOTAL];
 }
 
 /*

@@ -15,6 +15,12 @@ typedef struct Activity
 	BackendState state;
 	TimestampTz xact_start; /* 0 outside a transaction */
 	char application[NAMEDATALEN];
+
+	/* From its row of pg_stat_progress_create_index, if it has one: */
+	Oid indexed_table;
+	bool is_building; /* else it is checking */
+	int64 done;
+	int64 total;
 } Activity;
 
 typedef struct Activities

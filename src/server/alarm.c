@@ -140,3 +140,34 @@ alarm_catch(Alarm *alarm)
 	return alarm->rang && cancels_counted() == alarm->cancels_before &&
 		   geterrcode() == ERRCODE_QUERY_CANCELED;
 }
+
+/*
+ * Do work under an alarm that is first due at once.  False means that the alarm
+ * has stopped the work halfway: the caller must roll back, or raise an error.
+ * It may read the catalogs to word that error, since an interrupt is never taken
+ * with a buffer or an LWLock locked.
+ */
+bool
+alarm_run(AlarmCheck check, void (*work)(void *arg), void *arg)
+{
+	MemoryContext context = CurrentMemoryContext;
+	volatile bool done = false;
+	Alarm alarm;
+
+	alarm_start(&alarm, GetCurrentTimestamp() + MSEC / 2, check, arg);
+	PG_TRY();
+	{
+		work(arg);
+		/* A function that caught the ring has left some of its work undone. */
+		done = !alarm_stop(&alarm);
+	}
+	PG_CATCH();
+	{
+		if (!alarm_catch(&alarm))
+			PG_RE_THROW();
+		MemoryContextSwitchTo(context);
+		FlushErrorState();
+	}
+	PG_END_TRY();
+	return done;
+}

@@ -34,5 +34,6 @@ extern void alarm_start(Alarm *alarm, TimestampTz due, AlarmCheck check,
 						void *arg);
 extern bool alarm_stop(Alarm *alarm);
 extern bool alarm_catch(Alarm *alarm);
+extern bool alarm_run(AlarmCheck check, void (*work)(void *arg), void *arg);
 
 #endif /* DBCOORD_ALARM_H */

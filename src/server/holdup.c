@@ -22,9 +22,8 @@
 
 #include "base/compat.h"
 #include "server/holdup.h"
+#include "server/relation.h"
 #include "server/lockmgr.h"
-
-#define WRITE_BLOCKING_MODES (~(LOCKBIT_ON(ShareLock) - 1))
 
 /* Enough for a waiter that is no migration itself. */
 #define MAX_LOCKS_IN_PARTITION 64
@@ -134,6 +133,17 @@ note_waiter(Holdup *holdup, int number, const LOCK *lock)
 	holdup->on_blocked |= (against & WRITE_BLOCKING_MODES) != 0;
 	holdup->on_request |= against == 0;
 	return true;
+}
+
+/* Does it wait as VACUUM, ANALYZE or a concurrent build does?  That stops nobody. */
+bool
+holdup_is_maintenance(int number)
+{
+	LOCKTAG tag;
+	LOCKMODE mode;
+
+	return lockmgr_awaited(number, &tag, &mode) &&
+		   mode == ShareUpdateExclusiveLock;
 }
 
 /* Autovacuum and our own parallel workers never count.  "exempt" may be NULL. */

@@ -21,6 +21,7 @@ typedef struct Holdup
 /* Does this process's wait not count? */
 typedef bool (*HoldupExemption)(int number);
 
+extern bool holdup_is_maintenance(int number);
 extern Holdup holdup_sample(HoldupExemption exempt);
 
 #endif /* DBCOORD_HOLDUP_H */

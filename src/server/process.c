@@ -119,3 +119,24 @@ terminate_self(void)
 {
 	kill(MyProcPid, SIGTERM);
 }
+
+/* Our locks then no longer conflict with those of a process that joins us. */
+void
+proc_lead_group(void)
+{
+	BecomeLockGroupLeader();
+}
+
+/* For a worker that has no lock yet.  It stays in the group until it exits. */
+bool
+proc_join_group(int number, int pid)
+{
+	return BecomeLockGroupMember(&ProcGlobal->allProcs[number], pid);
+}
+
+/* Let this role and pg_signal_backend cancel this worker.  It gains no rights. */
+void
+proc_answer_to(Oid role)
+{
+	MyProc->roleId = role;
+}

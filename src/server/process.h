@@ -19,6 +19,9 @@ extern void proc_wake(int number);
 extern bool proc_may_terminate(int number);
 extern void proc_terminate(int pid);
 
+extern void proc_lead_group(void);
+extern bool proc_join_group(int number, int pid);
+extern void proc_answer_to(Oid role);
 extern void proc_sleep(Duration duration);
 extern bool proc_sleep_with_client(Duration duration);
 extern void terminate_self(void);

@@ -1,20 +1,22 @@
 /*
  * relation.c
- *	  Looking at users' relations without locking them.
+ *	  Users' relations: their names, owners and sizes, and our locks on them.
  */
 #include "postgres.h"
 
-#include "access/genam.h"
 #include "access/htup_details.h"
-#include "access/table.h"
-#include "access/transam.h"
+#include "access/relation.h"
 #include "catalog/namespace.h"
+#include "catalog/pg_inherits.h"
 #include "miscadmin.h"
-#include "utils/fmgroids.h"
-#include "utils/rel.h"
-#include "utils/snapmgr.h"
+#include "storage/bufmgr.h"
+#include "storage/lmgr.h"
+#include "utils/builtins.h"
+#include "utils/syscache.h"
 
 #include "base/compat.h"
+#include "server/before.h"
+#include "server/lockmgr.h"
 #include "server/relation.h"
 
 /* Takes no lock, and leaves any complaint about the name to the statement. */
@@ -27,56 +29,146 @@ relation_find(const RangeVar *name)
 							 LookupNamespaceNoError(name->schemaname));
 }
 
-/* For a relation that this transaction has dropped. */
-static bool
-had_committed_row(Oid relid)
-{
-	Relation pg_class = table_open(RelationRelationId, AccessShareLock);
-	bool committed = false;
-	ScanKeyData key;
-	SysScanDesc scan;
-	HeapTuple tuple;
-
-	ScanKeyInit(&key, Anum_pg_class_oid, BTEqualStrategyNumber, F_OIDEQ,
-				ObjectIdGetDatum(relid));
-	scan = systable_beginscan(pg_class, ClassOidIndexId, true, SnapshotAny, 1,
-							  &key);
-	while (!committed && (tuple = systable_getnext(scan)) != NULL)
-		committed =
-			((Form_pg_class) GETSTRUCT(tuple))->relpersistence !=
-				RELPERSISTENCE_TEMP &&
-			TransactionIdDidCommit(HeapTupleHeaderGetXmin(tuple->t_data));
-	systable_endscan(scan);
-	table_close(pg_class, AccessShareLock);
-	return committed;
-}
-
-/* Can other connections be using a relation that we have locked? */
-static bool
-relation_is_visible_to_others(Oid relid)
-{
-	Relation relation = RelationIdGetRelation(relid);
-	bool visible;
-
-	if (relation == NULL)
-		return had_committed_row(relid);
-	visible = relation->rd_createSubid == InvalidSubTransactionId &&
-			  !RelationUsesLocalBuffers(relation);
-	RelationClose(relation);
-	return visible;
-}
-
-/* Is there such a relation, from before this transaction?  It takes no lock. */
+/* Can other connections be using it?  This takes no lock. */
 bool
 relation_is_old(Oid relid)
 {
+	const FormData_pg_class *before = relation_before(relid);
+
+	return before != NULL && before->relpersistence != RELPERSISTENCE_TEMP;
+}
+
+/* A table or an index, and then all its partitions or children. */
+List *
+relation_family(Oid relid)
+{
+	return OidIsValid(relid) ? find_all_inheritors(relid, NoLock, NULL) : NIL;
+}
+
+/* As SQL writes it. */
+char *
+relation_qualified_name(Oid relid)
+{
+	return quote_qualified_identifier(
+		get_namespace_name(get_rel_namespace(relid)), get_rel_name(relid));
+}
+
+/* With its TOAST table, in kB.  This one does lock, for a moment. */
+int64
+relation_size(Oid relid)
+{
+	Relation table = try_relation_open(relid, AccessShareLock);
+	int64 size = 0;
+
+	if (table == NULL)
+		return 0;
+	if (RELKIND_HAS_STORAGE(table->rd_rel->relkind))
+		size = (int64) RelationGetNumberOfBlocks(table) * (BLCKSZ / 1024);
+	if (OidIsValid(table->rd_rel->reltoastrelid))
+		size += relation_size(table->rd_rel->reltoastrelid);
+	relation_close(table, AccessShareLock);
+	return size;
+}
+
+/* A copy of its row of pg_class, which is zeroed if there is none. */
+FormData_pg_class
+relation_form(Oid relid)
+{
+	HeapTuple row = SearchSysCache1(RELOID, ObjectIdGetDatum(relid));
+	FormData_pg_class form = {0};
+
+	if (HeapTupleIsValid(row))
+	{
+		memcpy(&form, GETSTRUCT(row), CLASS_TUPLE_SIZE);
+		ReleaseSysCache(row);
+	}
+	return form;
+}
+
+/* The modes in which this backend has it locked. */
+LOCKMASK
+relation_locks(Oid relid)
+{
 	LOCKTAG tag;
 
-	if (!OidIsValid(relid))
-		return false;
-
-	/* Its creator holds this lock, which also makes it safe to look closer. */
 	SET_LOCKTAG_RELATION(tag, MyDatabaseId, relid);
-	return !lock_held_by_me(&tag, AccessExclusiveLock) ||
-		   relation_is_visible_to_others(relid);
+	return lockmgr_held_modes(&tag);
+}
+
+/*
+ * Exchange all that the current subtransaction holds of one mode for a weaker
+ * mode.  The caller must know that it needs no more than that.
+ */
+void
+relation_weaken_lock(Oid relid, LOCKMODE mode, LOCKMODE weaker)
+{
+	LockRef lock = {.mode = mode};
+	int64 count = 0;
+
+	SET_LOCKTAG_RELATION(lock.tag, MyDatabaseId, relid);
+	if (!lock_held_by_me(&lock.tag, mode))
+		return;
+	if (weaker != NoLock)
+		LockRelationOid(relid, weaker);
+
+	/* Taking it once more is the way to its entry. */
+	(void) lockmgr_try(&lock);
+	for (int i = 0; i < lock.local->numLockOwners; i++)
+	{
+		if (lock.local->lockOwners[i].owner == CurrentResourceOwner)
+			count = lock.local->lockOwners[i].nLocks;
+	}
+	while (count-- > 0)
+		LockRelease(&lock.tag, mode, false);
+}
+
+/* The older relations that this backend has locked in any of these modes. */
+List *
+relations_locked(LOCKMASK modes)
+{
+	List *relations = NIL;
+	ListCell *cell;
+
+	foreach(cell, lockmgr_my_locks())
+	{
+		const HeldLock *lock = lfirst(cell);
+
+		if (lock->tag.locktag_type == LOCKTAG_RELATION &&
+			(lock->modes & modes) != 0 &&
+			relation_is_old(lock->tag.locktag_field2))
+			relations = lappend_oid(relations, lock->tag.locktag_field2);
+	}
+	return relations;
+}
+
+/*
+ * Act as the server does for a table's maintenance: as its owner, in a restricted
+ * operation.  So nobody lends rights to the owner's functions.  An abort undoes
+ * this too.
+ */
+Identity
+become_owner(Oid relid)
+{
+	FormData_pg_class table = relation_form(relid);
+	Identity before;
+
+	if (!OidIsValid(table.relowner) ||
+		table.relpersistence == RELPERSISTENCE_TEMP)
+		ereport(ERROR, errcode(ERRCODE_UNDEFINED_TABLE),
+				errmsg("table with OID %u does not exist", relid));
+
+	/* Forced row security would hide rows from the check of a foreign key. */
+	GetUserIdAndSecContext(&before.user, &before.security_context);
+	SetUserIdAndSecContext(table.relowner, before.security_context |
+											   SECURITY_RESTRICTED_OPERATION |
+											   SECURITY_NOFORCE_RLS);
+	before.settings_level = NewGUCNestLevel();
+	return before;
+}
+
+void
+end_as_owner(Identity before)
+{
+	AtEOXact_GUC(false, before.settings_level);
+	SetUserIdAndSecContext(before.user, before.security_context);
 }

@@ -22,6 +22,7 @@
 
 #include "base/compat.h"
 #include "server/shmem.h"
+#include "server/transaction.h"
 
 /*
  * Raise this in every release that changes a shared structure.  It is part of
@@ -40,6 +41,7 @@ typedef struct Anchor
 
 static const SharedPart *const *parts;
 static int nparts;
+static void (*attach_callback)(void);
 static void (*exit_callback)(void);
 
 static int tranche;
@@ -49,8 +51,9 @@ static bool tried;
 /* at_exit runs after the backend's locks are gone, while still attached. */
 void
 shmem_define(const SharedPart *const *all_parts, int count,
-			 void (*at_exit)(void))
+			 void (*at_first_use)(void), void (*at_exit)(void))
 {
+	attach_callback = at_first_use;
 	parts = all_parts;
 	nparts = count;
 	exit_callback = at_exit;
@@ -138,30 +141,20 @@ shmem_attach(void)
 						 part_offset(i));
 	attached = true;
 	LWLockRelease(AddinShmemInitLock);
+	attach_callback();
+}
+
+static bool
+attach_as_work(void *arg)
+{
+	shmem_attach();
+	return false;
 }
 
 static pg_noinline void
 attach_or_log(void)
 {
-	MemoryContext context = CurrentMemoryContext;
-	ResourceOwner owner = CurrentResourceOwner;
-	ErrorData *volatile error = NULL;
-
-	BeginInternalSubTransaction(NULL);
-	PG_TRY();
-	{
-		shmem_attach();
-	}
-	PG_CATCH();
-	{
-		MemoryContextSwitchTo(context);
-		error = CopyErrorData();
-		FlushErrorState();
-	}
-	PG_END_TRY();
-	RollbackAndReleaseCurrentSubTransaction();
-	MemoryContextSwitchTo(context);
-	CurrentResourceOwner = owner;
+	ErrorData *error = subtransaction_try(attach_as_work, NULL);
 
 	if (error != NULL && error->sqlerrcode == ERRCODE_QUERY_CANCELED)
 		ReThrowError(error);

@@ -16,7 +16,7 @@ typedef struct SharedPart
 } SharedPart;
 
 extern void shmem_define(const SharedPart *const *all_parts, int count,
-						 void (*at_exit)(void));
+						 void (*at_first_use)(void), void (*at_exit)(void));
 extern void shmem_attach(void);
 extern void shmem_attach_if_possible(void);
 extern void shmem_initialize_lock(LWLock *lock);

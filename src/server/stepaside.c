@@ -62,12 +62,18 @@ holds_other_locks(void)
 	return false;
 }
 
+/* Before 14.4 it also hid our xmin from vacuum.  Ask the running server. */
+static bool
+flag_is_safe(void)
+{
+	return atoi(GetConfigOption("server_version_num", false, false)) >= 140004;
+}
+
 /* Why this call must not step aside, as a clause; NULL if it may. */
 const char *
 stepaside_why_not(FunctionCallInfo fcinfo)
 {
-	/* There the flag also hid our xmin from vacuum.  Ask the running server. */
-	if (atoi(GetConfigOption("server_version_num", false, false)) < 140004)
+	if (!flag_is_safe())
 		return "the server is older than 14.4";
 	if (IsolationUsesXactSnapshot())
 		return "its transaction keeps one snapshot throughout";
@@ -91,6 +97,17 @@ set_status_flags(uint8 flags)
 	MyProc->statusFlags = flags;
 	ProcGlobal->statusFlags[MyProc->pgxactoff] = flags;
 	LWLockRelease(ProcArrayLock);
+}
+
+/*
+ * For a phase of our own build of an index on plain columns, which reads no other
+ * table.  This lasts for the transaction, as in CREATE INDEX CONCURRENTLY.
+ */
+void
+stepaside_for_build(void)
+{
+	if (flag_is_safe())
+		set_status_flags(MyProc->statusFlags | PROC_IN_SAFE_IC);
 }
 
 /* Must be paired with stepaside_end, also when an ERROR is thrown. */

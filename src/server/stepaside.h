@@ -8,6 +8,7 @@
 #include "fmgr.h"
 
 extern const char *stepaside_why_not(FunctionCallInfo fcinfo);
+extern void stepaside_for_build(void);
 extern void stepaside_begin(void);
 extern void stepaside_end(void);
 

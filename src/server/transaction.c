@@ -6,6 +6,8 @@
 
 #include "access/xact.h"
 #include "executor/spi.h"
+#include "utils/guc.h"
+#include "utils/resowner.h"
 #include "utils/snapmgr.h"
 
 #include "base/compat.h"
@@ -42,6 +44,60 @@ void
 procedure_end(void)
 {
 	SPI_finish();
+}
+
+/*
+ * Do work in a subtransaction, which is kept only if the work returns true.
+ * Returns the error that ended it, or NULL.
+ */
+ErrorData *
+subtransaction_try(TransactionWork work, void *arg)
+{
+	MemoryContext context = CurrentMemoryContext;
+	ResourceOwner owner = CurrentResourceOwner;
+	ErrorData *volatile error = NULL;
+	volatile bool kept = false;
+
+	BeginInternalSubTransaction(NULL);
+	MemoryContextSwitchTo(context);
+	PG_TRY();
+	{
+		if (work(arg))
+		{
+			ReleaseCurrentSubTransaction();
+			kept = true;
+		}
+	}
+	PG_CATCH();
+	{
+		MemoryContextSwitchTo(context);
+		error = CopyErrorData();
+		FlushErrorState();
+	}
+	PG_END_TRY();
+
+	if (!kept)
+		RollbackAndReleaseCurrentSubTransaction();
+	MemoryContextSwitchTo(context);
+	CurrentResourceOwner = owner;
+	return error;
+}
+
+/* Is it a cancel or a failed wait for a lock, and no fault of the work itself? */
+bool
+error_is_interruption(const ErrorData *error)
+{
+	return error->sqlerrcode == ERRCODE_QUERY_CANCELED ||
+		   error->sqlerrcode == ERRCODE_LOCK_NOT_AVAILABLE ||
+		   error->sqlerrcode == ERRCODE_T_R_DEADLOCK_DETECTED;
+}
+
+/* Change a setting until the end of the current NewGUCNestLevel. */
+void
+setting_override(const char *name, const char *value)
+{
+	(void) set_config_option(name, value, PGC_USERSET, PGC_S_SESSION,
+							 GUC_ACTION_SAVE, true, ERROR, false);
 }
 
 /* Tells this backend's transactions apart. */

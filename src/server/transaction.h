@@ -9,6 +9,13 @@
 
 #define CACHED_SUBXIDS 64
 
+/* Returns whether what it has done is to be kept. */
+typedef bool (*TransactionWork)(void *arg);
+
+extern ErrorData *subtransaction_try(TransactionWork work, void *arg);
+extern bool error_is_interruption(const ErrorData *error);
+extern void setting_override(const char *name, const char *value);
+
 extern void procedure_begin(FunctionCallInfo fcinfo, const char *name,
 							const char *hint);
 extern void procedure_commit(void);

@@ -14,6 +14,7 @@
 #include "utils/varlena.h"
 
 #include "base/compat.h"
+#include "base/key.h"
 #include "server/overlay.h"
 #include "server/ticker.h"
 #include "state/config.h"
@@ -24,13 +25,52 @@ int config_max_locks = -1;
 bool config_step_aside = true;
 bool config_pace_ddl = false;
 int config_ddl_max_stall = 500;
-int config_online_ddl = ONLINE_DDL_OFF;
+int config_online_ddl = ONLINE_DDL_AUTO;
 int config_online_ddl_min_size = 8192;
+bool config_ddl_background = false;
+char *config_guard_name = "";
 int config_log_groups;
+int64 config_held_guard;
 
 bool config_defined;
 
 static char *log_events;
+
+/* Under "auto", a migration is rolled back no sooner than this. */
+#define AUTO_ROLLBACK_MS 3000
+
+/* The key of the guard that this connection migrates under, or 0. */
+int64
+config_guard(void)
+{
+	if (config_held_guard != 0 || config_guard_name[0] == '\0')
+		return config_held_guard;
+	return name_key(&(LockName){utf8_from_cstring(SCOPE_GUARD),
+								utf8_from_server_cstring(config_guard_name)});
+}
+
+static bool
+auto_applies(void)
+{
+	return config_online_ddl == ONLINE_DDL_AUTO && config_pace_ddl &&
+		   (config_held_guard != 0 || config_guard_name[0] != '\0');
+}
+
+bool
+ddl_goes_online(void)
+{
+	return config_online_ddl == ONLINE_DDL_ON || auto_applies();
+}
+
+/* The stall at which a migration is rolled back. */
+Duration
+ddl_rollback_limit(void)
+{
+	if (auto_applies())
+		return Max(config_ddl_max_stall, AUTO_ROLLBACK_MS) * MSEC;
+	return config_online_ddl > ONLINE_DDL_OFF ? config_ddl_max_stall * MSEC
+											  : FOREVER;
+}
 
 /*
  * Call this after defining a setting that only superusers may change.
@@ -118,14 +158,18 @@ define_log_events(const char *name)
 }
 
 static const struct config_enum_entry online_ddl_options[] = {
-	{"off", ONLINE_DDL_OFF},	   {"limit", ONLINE_DDL_LIMIT},
-	{"on", ONLINE_DDL_ON},		   {"false", ONLINE_DDL_OFF, true},
-	{"true", ONLINE_DDL_ON, true}, {NULL}};
+	{"auto", ONLINE_DDL_AUTO},
+	{"off", ONLINE_DDL_OFF},
+	{"limit", ONLINE_DDL_LIMIT},
+	{"on", ONLINE_DDL_ON},
+	{"false", ONLINE_DDL_OFF, true},
+	{"true", ONLINE_DDL_ON, true},
+	{NULL}};
 
 static bool
 check_online_ddl(int *value, void **extra, GucSource source)
 {
-	if (*value == ONLINE_DDL_OFF || ticker_is_available())
+	if (*value <= ONLINE_DDL_OFF || ticker_is_available())
 		return true;
 	GUC_check_errcode(ERRCODE_FEATURE_NOT_SUPPORTED);
 	GUC_check_errdetail("It needs POSIX timers, which this platform lacks.");
@@ -173,16 +217,23 @@ define_all(void)
 	DefineCustomEnumVariable(
 		"dbcoord.online_ddl",
 		"Sets what becomes of a migration that holds up traffic.",
-		"Under \"limit\" it is rolled back. Under \"on\", indexes and constraints are also finished in the background.",
-		&config_online_ddl, ONLINE_DDL_OFF, online_ddl_options, PGC_USERSET, 0,
+		"Under \"limit\" it is rolled back. Under \"on\", indexes and constraints are also made online. \"auto\" does both under a guard.",
+		&config_online_ddl, ONLINE_DDL_AUTO, online_ddl_options, PGC_USERSET, 0,
 		check_online_ddl, NULL, NULL);
-
 	DefineCustomIntVariable(
 		"dbcoord.online_ddl_min_size",
-		"Sets the size from which a table's indexes and constraints are finished in the background.",
+		"Sets the size from which a table's indexes and constraints are made online.",
 		NULL, &config_online_ddl_min_size, 8192, 0, INT_MAX, PGC_USERSET,
 		GUC_UNIT_KB, NULL, NULL, NULL);
-
+	DefineCustomBoolVariable(
+		"dbcoord.ddl_background",
+		"Builds indexes that are not unique after the commit, and has nobody wait for them.",
+		NULL, &config_ddl_background, false, PGC_USERSET, 0, NULL, NULL, NULL);
+	DefineCustomStringVariable(
+		"dbcoord.guard",
+		"Names the migration guard that another connection holds for this one.",
+		"dbcoord-run sets it for its command.", &config_guard_name, "",
+		PGC_USERSET, 0, NULL, NULL, NULL);
 	define_log_events("dbcoord.log_events");
 
 	MarkGUCPrefixReserved("dbcoord");

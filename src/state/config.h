@@ -5,8 +5,11 @@
 #ifndef DBCOORD_CONFIG_H
 #define DBCOORD_CONFIG_H
 
+#include "base/duration.h"
+
 typedef enum OnlineDdl
 {
+	ONLINE_DDL_AUTO,
 	ONLINE_DDL_OFF,
 	ONLINE_DDL_LIMIT,
 	ONLINE_DDL_ON
@@ -30,11 +33,19 @@ extern bool config_pace_ddl;
 extern int config_ddl_max_stall;	   /* ms */
 extern int config_online_ddl;		   /* an OnlineDdl */
 extern int config_online_ddl_min_size; /* kB */
-extern int config_log_groups;		   /* LogGroups */
+extern bool config_ddl_background;
+extern char *config_guard_name;
+extern int config_log_groups; /* LogGroups */
 
 extern bool config_defined;
 
+/* The key of the newest guard that this connection holds, or 0. */
+extern int64 config_held_guard;
+
 extern void config_define(void);
+extern int64 config_guard(void);
+extern bool ddl_goes_online(void);
+extern Duration ddl_rollback_limit(void);
 
 /* Call before using the settings: loading may have been no time to define them. */
 static inline void
@@ -47,7 +58,7 @@ config_require(void)
 static inline bool
 pacing_is_on(void)
 {
-	return config_pace_ddl || config_online_ddl != ONLINE_DDL_OFF;
+	return config_pace_ddl || config_online_ddl > ONLINE_DDL_OFF;
 }
 
 #endif /* DBCOORD_CONFIG_H */

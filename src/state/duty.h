@@ -11,8 +11,9 @@ typedef enum Duty
 {
 	DUTY_WATCHED = 1, /* its transaction is a paced one */
 	DUTY_CONCURRENT =
-		2,		  /* it runs a statement with CONCURRENTLY, under pacing */
-	DUTY_LANE = 4 /* it does a job of the lane */
+		2,			/* it runs a statement with CONCURRENTLY, under pacing */
+	DUTY_JOB = 4,	/* it does a job */
+	DUTY_WORKER = 8 /* it is a worker that will look for jobs */
 } Duty;
 
 extern const SharedPart duty_part;

@@ -12,7 +12,8 @@
 #include "utils/hsearch.h"
 
 #include "base/compat.h"
-#include "lane/drain.h"
+#include "job/await.h"
+#include "job/job.h"
 #include "lease/store.h"
 #include "server/owntable.h"
 #include "state/budget.h"
@@ -236,36 +237,31 @@ lease_reports(Oid schema)
 	return reports;
 }
 
-/* This database's jobs, by state.  A database with no lane has no such series. */
+/* This database's jobs, by state.  One that can have none has no such series. */
 static void
 write_jobs(StringInfo out)
 {
-	enum
-	{
-		PENDING,
-		RUNNING,
-		FAILED
-	};
-	static const char *const states[] = {"pending", "running", "failed"};
 	static const Family families[] = {
-		{"ddl_jobs", "Unfinished jobs of the lane."},
+		{"ddl_jobs", "Unfinished jobs of online DDL."},
 		{"oldest_ddl_job_seconds", "Age of the oldest such job."}};
 	Relation store = job_store_try_open();
-	Gauge gauges[lengthof(states)] = {0};
-	int runner = lane_runner();
+	Gauge gauges[JOB_STATES] = {0};
+	int blocked = 0;
+	List *jobs;
 	ListCell *cell;
 
 	if (store == NULL)
 		return;
-	foreach(cell, jobs_read(store))
+	jobs = jobs_find_all();
+	foreach(cell, jobs)
 	{
 		const Job *job = lfirst(cell);
-		int state = job->error != NULL					  ? FAILED
-					: job->pid != 0 && job->pid == runner ? RUNNING
-														  : PENDING;
+		JobStatus status = job_status(job, jobs);
 
-		gauge_add(&gauges[state], duration_between(Max(job->queued_at, 0),
-												   GetCurrentTimestamp()));
+		blocked += status.blockers != NIL;
+		gauge_add(&gauges[status.state],
+				  duration_between(Max(job->queued_at, 0),
+								   GetCurrentTimestamp()));
 	}
 	table_close(store, AccessShareLock);
 
@@ -273,16 +269,23 @@ write_jobs(StringInfo out)
 		 family < families + lengthof(families); family++)
 	{
 		begin_family(out, family, "gauge");
-		for (int i = 0; i < (int) lengthof(states); i++)
+		for (int i = 0; i < JOB_STATES; i++)
 		{
 			appendStringInfo(out, "dbcoord_%s{", family->name);
 			append_label(out, "database", get_database_name(MyDatabaseId));
-			appendStringInfo(out, ",state=\"%s\"} %s\n", states[i],
+			appendStringInfo(out, ",state=\"%s\"} %s\n", job_state_names[i],
 							 family == families
 								 ? psprintf(INT64_FORMAT, gauges[i].count)
 								 : seconds(gauges[i].oldest));
 		}
 	}
+	begin_family(out,
+				 &(Family){"blocked_ddl_jobs",
+						   "Those that wait for another transaction."},
+				 "gauge");
+	appendStringInfoString(out, "dbcoord_blocked_ddl_jobs{");
+	append_label(out, "database", get_database_name(MyDatabaseId));
+	appendStringInfo(out, "} %d\n", blocked);
 }
 
 PG_FUNCTION_INFO_V1(dbcoord_metrics);

@@ -174,11 +174,11 @@ BEGIN
     END IF;
 END $$;
 
--- Indexes and checks come and go through the lane, while their table is written.
+-- Indexes and checks come and go online, while their table is written.
 CREATE TABLE shelf AS SELECT generate_series(1, 2000) AS n;
 CREATE TABLE wanted (name text PRIMARY KEY);
 
-CREATE PROCEDURE through_lane() LANGUAGE plpgsql AS $$
+CREATE PROCEDURE online_ddl() LANGUAGE plpgsql AS $$
 DECLARE
     is_index boolean := random() < 0.6;
     chosen text := CASE WHEN is_index THEN 'index_' ELSE 'check_' END || floor(random() * 3);
@@ -272,7 +272,7 @@ BEGIN
         ELSIF dice < 0.67 THEN
             CALL under_permit();
         ELSIF dice < 0.72 AND NOT portable() THEN
-            CALL through_lane();
+            CALL online_ddl();
         ELSIF dice < 0.85 THEN
             CALL under_guard();
         ELSE

@@ -1,4 +1,4 @@
-"""Contended updates under locks, permits, guards and leases, and DDL through the lane,
+"""Contended updates under locks, permits, guards and leases, and online DDL,
 while backends are mistreated.
 
 The work is in storm.sql. STORM_OPERATIONS sets how much of it there is. STORM_SEED
@@ -112,10 +112,10 @@ class Storm:
         self.killed = []
 
     def victim(self):
-        lane = self.db.admin.all(
-            "SELECT pid FROM pg_stat_activity WHERE backend_type = 'dbcoord lane'")
+        jobs = self.db.admin.all(
+            "SELECT pid FROM pg_stat_activity WHERE backend_type = 'dbcoord job'")
         return backend(self.server, self.random.choice(
-            [*(worker.session.pid for worker in self.workers), *(row.pid for row in lane)]))
+            [*(worker.session.pid for worker in self.workers), *(row.pid for row in jobs)]))
 
     def mistreat(self):
         [signum] = self.random.choices(list(FAULTS), list(FAULTS.values()))
@@ -208,7 +208,7 @@ class Storm:
     def count(self, sequence):
         return self.db.admin.one("SELECT coalesce(pg_sequence_last_value(%s), 0)", sequence)
 
-    def check_lane(self):
+    def check_online_ddl(self):
         """What was asked for is there and valid, and nothing else is."""
         admin = self.db.admin
         admin.run("CALL coord_ddl_finish()")
@@ -223,12 +223,12 @@ class Storm:
         self.totals["jobs"] += admin.one(
             "SELECT count(*) FROM coord_events WHERE detail LIKE '%is finished'")
         wait_until(lambda: not admin.all(
-            "SELECT FROM pg_stat_activity WHERE backend_type = 'dbcoord lane'"))
+            "SELECT FROM pg_stat_activity WHERE backend_type = 'dbcoord job'"))
 
     def check_at_rest(self):
         admin = self.db.admin
         if not self.db.differs("Absent"):
-            self.check_lane()
+            self.check_online_ddl()
         for row in admin.all("SELECT * FROM counters"):
             assert row.naive == row.atomic > 0
         wait_until(lambda: admin.one(
@@ -266,7 +266,7 @@ class Storm:
         assert errors[DEADLOCK] <= deadlocks <= errors[DEADLOCK] + interruptions
 
     def check_log(self):
-        log = re.sub(r'"dbcoord lane" \(PID \d+\) exited with exit code 1', "", self.server.log())
+        log = re.sub(r'"dbcoord job" \(PID \d+\) exited with exit code 1', "", self.server.log())
         deaths = re.findall(r"\(PID (\d+)\) (?:was terminated by|exited with) (.*)", log)
         assert deaths == [(str(pid), "signal 9: Killed") for pid in self.killed]
         assert re.findall(r"(?:PANIC|TRAP|WARNING):.*", re.sub(

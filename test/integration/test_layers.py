@@ -4,12 +4,16 @@ import re
 
 from installation import CHECKOUT
 
-LIBRARY = [path for path in sorted((CHECKOUT / "src").glob("*/*.[ch]"))
+LIBRARY = [path for path in sorted((CHECKOUT / "src").glob("*/**/*.[ch]"))
            if path.parent.name != "run"]
 INTERNALS = re.compile(
     r"\b(MyProc|MyProcPort|ProcGlobal|PGPROC|PROCLOCK|ActivePortal|QueryCancelPending|GucStack"
     r"|t_infomask|rd_createSubid|rd_indam|find_setting|(?:en|dis)able_timeout\w*|table_tuple_\w+"
     r"|CatalogTuple\w+|sigaction|timer_\w+|kill|WaitLatch|SetLatch)\b")
+
+
+def folder(path):
+    return path.relative_to(CHECKOUT / "src").parts[0]
 
 
 def code(path):
@@ -23,11 +27,11 @@ def users(name):
 def test_each_folder_uses_only_those_above_it():
     table = (CHECKOUT / "docs" / "design.md").read_text().split("## Layers")[1].split("\n## ")[0]
     order = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\|([^|]*)\|", table, re.M)))
-    assert {path.parent.name for path in LIBRARY} <= set(order)
+    assert {folder(path) for path in LIBRARY} <= set(order)
     assert [(path.name, used) for path in LIBRARY
             for used in re.findall(r'^#include "(\w+)/', path.read_text(), re.M)
             if (CHECKOUT / "src" / used).is_dir()
-            and order.index(used) > order.index(path.parent.name)] == []
+            and order.index(used) > order.index(folder(path))] == []
 
 
 def test_internals_are_used_only_in_server():

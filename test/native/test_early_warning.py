@@ -13,15 +13,18 @@ TABLES = """
     CREATE TABLE rest PARTITION OF p DEFAULT; CREATE TABLE loose (id int);
     CREATE MATERIALIZED VIEW m AS TABLE other"""
 
-FOR_THE_LANE = ["CREATE INDEX ON t (n)", "CREATE INDEX ON p (id)",
-                "ALTER TABLE t ADD CHECK (n > 0)",
-                "ALTER TABLE t ADD FOREIGN KEY (n) REFERENCES other"]
+ONLINE = [
+    "CREATE INDEX ON t (n)", "CREATE INDEX ON p (id)", "ALTER TABLE t ADD CHECK (n > 0)",
+    "ALTER TABLE t ADD FOREIGN KEY (n) REFERENCES other", "CREATE UNIQUE INDEX ON t (n)",
+    "ALTER TABLE t ADD UNIQUE (n)", "ALTER TABLE t ALTER n SET NOT NULL",
+    "ALTER TABLE t ADD CHECK (n > 0), ALTER n SET NOT NULL", "ALTER TABLE p ADD CHECK (id > 0)",
+    "ALTER TABLE t ADD m int CHECK (m > 0)", "LOCK t; CREATE INDEX ON t (n)"]
 HAZARDS = [
-    "CREATE UNIQUE INDEX ON t (n)", "ALTER TABLE t ADD UNIQUE (n)",
-    "ALTER TABLE t ALTER n SET NOT NULL", "ALTER TABLE t ALTER n TYPE bigint",
+    "LOCK other; CREATE UNIQUE INDEX ON t (n)", "LOCK t; ALTER TABLE t ALTER n SET NOT NULL",
+    "ALTER TABLE t ADD m float DEFAULT random(), ADD CHECK (n > 0)",
+    "ALTER TABLE t ALTER n TYPE bigint",
     "ALTER TABLE t ALTER code TYPE text", "ALTER TABLE t ADD m float DEFAULT random()",
     "ALTER TABLE t ADD m serial", "ALTER TABLE t ADD m int GENERATED ALWAYS AS (n) STORED",
-    "ALTER TABLE t ADD CHECK (n > 0), ALTER n SET NOT NULL", "ALTER TABLE p ADD CHECK (id > 0)",
     "ALTER TABLE t ADD m int; UPDATE t SET m = 1", "LOCK t; CREATE TABLE copy AS TABLE t",
     "LOCK t; DO $$BEGIN FOR i IN 1..9 LOOP DELETE FROM t WHERE n = i; END LOOP; END$$",
     "ALTER TABLE t ADD CONSTRAINT c CHECK (n > 0) NOT VALID; ALTER TABLE t VALIDATE CONSTRAINT c",
@@ -41,10 +44,10 @@ HARMLESS = [
 
 
 @pytest.mark.parametrize("online, expected", [
-    ("off", []), ("limit", FOR_THE_LANE + HAZARDS), ("on", HAZARDS)])
+    ("off", []), ("limit", ONLINE + HAZARDS), ("on", HAZARDS)])
 def test_which_statements_draw_it(db, online, expected):
     session, warned = paced(db, online=online), []
-    for number, statement in enumerate(FOR_THE_LANE + HAZARDS + HARMLESS):
+    for number, statement in enumerate(ONLINE + HAZARDS + HARMLESS):
         for connection in (db.admin, session):
             connection.run(f"CREATE SCHEMA IF NOT EXISTS s{number}; SET search_path = s{number}")
         db.admin.run(TABLES)
@@ -58,7 +61,7 @@ def test_which_statements_draw_it(db, online, expected):
 
 def test_it_names_the_table_and_the_online_way(db):
     db.admin.run('CREATE TABLE "Odd one" ("a b" int)')
-    session, warnings = paced(db, online="on"), []
+    session, warnings = paced(db, online="limit"), []
     session.conn.add_notice_handler(
         lambda n: warnings.append((n.message_primary, n.constraint_name, n.message_hint)))
     session.run('ALTER TABLE "Odd one" ADD UNIQUE ("a b")')

@@ -193,10 +193,18 @@ def test_leftover_that_cannot_be_dropped_is_named(db, partitioned, leftover):
     assert indexes(db) == {"i": True}
 
 
+@pytest.mark.parametrize("settings", ["off", "on; SET dbcoord.online_ddl_min_size = 0"])
+def test_a_retry_without_concurrently_repairs_it_too(db, leftover, settings):
+    session = paced(db)
+    session.run(f"SET dbcoord.online_ddl = {settings}")
+    session.run(CREATE.replace("CONCURRENTLY", ""))
+    session.run("CALL coord_ddl_finish()")
+    assert indexes(db) == {"i": True} and "rebuilding it" in session.notices[0]
+
+
 def test_what_is_not_repaired(db, leftover):
     session = paced(db)
     session.run("CREATE INDEX CONCURRENTLY IF NOT EXISTS i ON a (id)")
-    session.run("CREATE INDEX IF NOT EXISTS i ON t (x)")
     for statement, sqlstate in [("CREATE INDEX CONCURRENTLY i ON a (id)", "42P07"),
                                 (f"SELECT; {CREATE}", "25001"),
                                 (f"DO $$BEGIN {CREATE}; END$$", "25001")]:
@@ -210,7 +218,7 @@ def test_what_is_not_repaired(db, leftover):
         session.run(CREATE)
     session.run("RESET default_transaction_read_only; SET dbcoord.pace_ddl = off")
     session.run(CREATE)
-    assert (session.notices, indexes(db)) == ([SKIPPED] * 3, {"i": False})
+    assert (session.notices, indexes(db)) == ([SKIPPED] * 2, {"i": False})
 
 
 def test_build_in_progress_is_left_alone(db):
