@@ -27,7 +27,8 @@ BEGIN
     RETURN ARRAY(
         SELECT CASE WHEN hit[1] LIKE '"%' THEN btrim(hit[1], '"') ELSE lower(hit[1]) END::name
         FROM regexp_matches(
-            code COLLATE "C", replace(pattern, 'NAME', '(?:"[^"]+"|[^\s"(),.:;=<>+*/|!-]+)'), 'gi') hit);
+            code COLLATE "C", replace(pattern, 'NAME', '(?:"[^"]+"|[^\s"(),.:;=<>+*/|!-]+)'),
+            'gi') hit);
 END $$;
 
 -- The frames of the call stack that are not ours: none if the client's statement has called us.
