@@ -152,13 +152,13 @@ hazard_before_query(const QueryDesc *query)
 
 /* A loop of queries would otherwise draw a warning for each. */
 static bool
-is_repeated(Oid relid, const Node *node)
+is_repeated(Oid relid, const PlannedStmt *statement)
 {
 	static uint32 transaction;
 	static Oid table;
 	bool repeated = transaction == transaction_number() && table == relid;
 
-	if (!IsA(node, PlannedStmt))
+	if (statement->utilityStmt != NULL)
 		return false;
 	transaction = transaction_number();
 	table = relid;
@@ -166,12 +166,13 @@ is_repeated(Oid relid, const Node *node)
 }
 
 static void
-warn(Oid relid, bool rewrote, const Node *node, const char *why)
+warn(Oid relid, bool rewrote, Subject *subject, const char *why)
 {
-	const char *advice = advice_for(node, why);
+	const char *advice = advice_hint(advice_for(subject, why, false));
 	Label label;
 
-	if (is_repeated(relid, node) || !ddl_label_table(&label, relid))
+	if (is_repeated(relid, subject->statement) ||
+		!ddl_label_table(&label, relid))
 		return;
 
 	events_record(EVENT_DDL_HAZARD, &label, GetOuterUserId(), 0, NIL);
@@ -188,7 +189,7 @@ warn(Oid relid, bool rewrote, const Node *node, const char *why)
 
 /* One warning for a statement is enough. */
 void
-hazard_after(List *baselines, const Node *node, const char *why)
+hazard_after(List *baselines, Subject *subject, const char *why)
 {
 	ListCell *cell;
 
@@ -202,7 +203,7 @@ hazard_after(List *baselines, const Node *node, const char *why)
 
 		if (rewrote || (now.scans > before->scans && is_blocked(before->relid)))
 		{
-			warn(before->relid, rewrote, node, why);
+			warn(before->relid, rewrote, subject, why);
 			return;
 		}
 	}

@@ -43,7 +43,7 @@
 /* A utility statement or a query, as the watch runs it. */
 typedef struct Running
 {
-	const Node *node;
+	Subject subject;
 	void (*run)(const void *arg); /* of a query */
 	const void *arg;
 	const char *why; /* it is not online, if that is known */
@@ -58,7 +58,9 @@ is_part_of_another(void)
 static const char *
 advise(void *arg)
 {
-	return advice_for(((Running *) arg)->node, ((Running *) arg)->why);
+	Running *running = arg;
+
+	return advice_hint(advice_for(&running->subject, running->why, true));
 }
 
 /* Returns whether the statement was online. */
@@ -100,6 +102,7 @@ run_utility(void *arg)
 		settle_missing_indexes(&statement);
 	settle_statement(node, &statement);
 
+	advice_prepare(&running->subject);
 	baselines = hazard_before_statement(call, &statement);
 	if (pacing_is_on() && statement.treatment == TREAT_PACED)
 		online = run_paced(call, &statement, &running->why);
@@ -108,7 +111,7 @@ run_utility(void *arg)
 	else
 		utility_run(call);
 	if (!online)
-		hazard_after(baselines, node, running->why);
+		hazard_after(baselines, &running->subject, running->why);
 }
 
 static uint64
@@ -127,14 +130,17 @@ hash_text(const char *source, const PlannedStmt *statement)
 void
 migration_utility(const UtilityCall *call)
 {
-	Running running = {call->statement->utilityStmt, NULL, call};
+	Running running = {{call->statement, call->query, call->params},
+					   NULL,
+					   call};
 
 	if (is_part_of_another() || call->context == PROCESS_UTILITY_SUBCOMMAND)
 		utility_run(call);
 	else
-		watch_statement(&(Watched){run_utility, advise, &running,
-								   hash_text(call->query, call->statement),
-								   !IsA(running.node, VariableSetStmt)});
+		watch_statement(
+			&(Watched){run_utility, advise, &running,
+					   hash_text(call->query, call->statement),
+					   !IsA(call->statement->utilityStmt, VariableSetStmt)});
 }
 
 static void
@@ -148,7 +154,7 @@ migration_query(void (*run)(const void *arg), const void *arg,
 				const QueryDesc *query)
 {
 	const PlannedStmt *plan = query->plannedstmt;
-	Running running = {(const Node *) plan, run, arg};
+	Running running = {{plan, query->sourceText, query->params}, run, arg};
 	int target = first_result_relation(plan);
 	List *baselines;
 
@@ -160,13 +166,14 @@ migration_query(void (*run)(const void *arg), const void *arg,
 
 	if (target > 0)
 		watch_suspect(NULL, rt_fetch(target, plan->rtable)->relid);
+	advice_prepare(&running.subject);
 	baselines = hazard_before_query(query);
 	watch_statement(&(Watched){run_query, advise, &running,
 							   query->already_executed
 								   ? 0
 								   : hash_text(query->sourceText, plan),
 							   target > 0});
-	hazard_after(baselines, running.node, NULL);
+	hazard_after(baselines, &running.subject, NULL);
 }
 
 /* For when this connection may have jobs. */

@@ -190,18 +190,40 @@ for_statement(const Node *node)
 	}
 }
 
-/*
- * For a utility statement or a PlannedStmt; NULL if no part of it is known to be
- * slow.  "why" is the plan's reason for doing a step on the spot, or NULL.
- */
-const char *
-advice_for(const Node *node, const char *why)
+char *
+advice_statement_text(const Subject *subject)
 {
-	const char *advice = for_statement(node);
+	int location = subject->statement->stmt_location;
+	int length = subject->statement->stmt_len;
+	const char *text =
+		subject->source != NULL ? subject->source + Max(location, 0) : "";
+
+	return length > 0 ? pnstrdup(text, length) : pstrdup(text);
+}
+
+/* Before the statement runs. */
+void
+advice_prepare(Subject *subject)
+{
+}
+
+/* "why" is the plan's reason for doing a step on the spot, or NULL. */
+Advice
+advice_for(Subject *subject, const char *why, bool in_error)
+{
+	const Node *node = subject->statement->utilityStmt;
+	const char *advice =
+		for_statement(node != NULL ? node : (const Node *) subject->statement);
 
 	if (why == NULL)
-		return advice;
-	return psprintf(
+		return (Advice){advice};
+	return (Advice){psprintf(
 		"An index, key or constraint is online if it comes first in its transaction. This one is not, because %s.%s%s",
-		why, advice != NULL ? " " : "", advice != NULL ? advice : "");
+		why, advice != NULL ? " " : "", advice != NULL ? advice : "")};
+}
+
+const char *
+advice_hint(Advice advice)
+{
+	return advice.advice;
 }
