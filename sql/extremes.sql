@@ -103,7 +103,7 @@ CREATE TEMP VIEW arguments AS
     SELECT proname, a.name, a.type, a.position <= pronargs - pronargdefaults AS required
     FROM pg_proc p, unnest(proargtypes::oid[], proargnames) WITH ORDINALITY a (type, name, position)
     WHERE proname LIKE 'coord\_%' AND prokind = 'f' AND a.type IS NOT NULL
-      AND proname NOT LIKE 'coord\_backfill\_%';
+      AND proname !~ '^coord_(backfill|run)_';
 
 -- The other arguments of a call.  A legacy_class needs a legacy_key.
 CREATE FUNCTION pg_temp.others(routine name, odd_one text) RETURNS text LANGUAGE sql AS $$

@@ -29,5 +29,5 @@ SELECT format(E'%s(%s)\n    %s, volatility %s, parallel %s', proname,
               pg_get_function_arguments(oid), COALESCE(pg_get_function_result(oid), 'procedure'),
               provolatile, proparallel)
 FROM routines WHERE NOT proretset AND prorettype <> ALL ('{trigger,event_trigger}'::regtype[])
-  AND proname NOT LIKE 'coord\_backfill\_%'
+  AND proname !~ '^coord_(backfill|run)_'
 ORDER BY proname;

@@ -37,6 +37,7 @@
 #include "state/duty.h"
 #include "state/hotlocks.h"
 #include "state/rollbacks.h"
+#include "state/runlog.h"
 #include "state/vacancy.h"
 #include "state/writers.h"
 
@@ -230,6 +231,7 @@ on_emit_log(ErrorData *error)
 	holdlimit_explain(error);
 	evict_explain(error);
 	watch_explain(error);
+	runlog_note_error(error);
 	if (next_emit_log != NULL)
 		next_emit_log(error);
 }

@@ -9,6 +9,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <sysexits.h>
 
 #include "run.h"
@@ -16,6 +17,8 @@
 #define TEXTOID 25
 
 PGconn *conn;
+int64_t notice_patience_ms; /* how long after a notice an answer may take */
+static int64_t noticed_at;
 static bool quiet;
 static bool awaiting_answer;
 static PGresult *answer; /* as much of it as has come */
@@ -26,6 +29,7 @@ receive_notice(void *arg, const PGresult *notice)
 {
 	const char *severity = result_field(notice, PG_DIAG_SEVERITY_NONLOCALIZED);
 
+	noticed_at = now_ms();
 	if (!quiet || strcmp(severity, "NOTICE") != 0)
 		report(notice);
 }
@@ -170,6 +174,7 @@ connection_await(int64_t timeout_ms)
 	{
 		struct pollfd ready = connection_pollfd();
 
+		deadline = MAX(deadline, noticed_at + notice_patience_ms);
 		if (now_ms() >= deadline)
 		{
 			warnx("the server does not answer");

@@ -22,6 +22,9 @@
 #define QUEUE_MS 250
 #define PAUSE_MS 750
 
+/* A release that waits for jobs says so every five seconds. */
+#define JOBS_SILENCE_MS 15000
+
 #define NAME "split_part($1, ':', 1), substr($1, strpos($1, ':') + 1)"
 #define WITHIN                                                                 \
 	", within => array_remove(ARRAY[$4, $5, $6, $7, $8, $9, $10, $11], NULL)"
@@ -79,6 +82,7 @@ static bool
 begin_holding(const Options *options)
 {
 	session_configure(options, false); /* a guard brings settings of its own */
+	pacing_begin(options);
 	return !pooled ||
 		   execute(options,
 				   "SAVEPOINT held; SELECT NOT EXISTS (SELECT FROM pg_locks"
@@ -140,12 +144,53 @@ lock_send_check(const Options *options)
 }
 
 /*
+ * With dbcoord.guard set, the release of a session guard waits for the command's
+ * jobs.  Behind a pooler we add such a guard to ours, for this one statement.
+ */
+static bool
+release_after_jobs(const Options *options, int *status)
+{
+	PGresult *result;
+	bool released;
+
+	notice_patience_ms = JOBS_SILENCE_MS;
+	send_query(
+		options,
+		"SELECT %1$s.coord_migrate_release(set_config('dbcoord.guard', $1, true))"
+		" WHERE set_config('client_min_messages', 'notice', true) <> ''"
+		" AND CASE WHEN %2$s THEN %1$s.coord_migrate_guard($1, 0) ELSE true END",
+		schema, pooled ? "true" : "false");
+	result = connection_await(JOBS_SILENCE_MS +
+							  SILENCE_BEATS * options->heartbeat_ms);
+	released = said_yes(result);
+	if (result && !succeeded(result))
+	{
+		report(result);
+		if (*result_field(result, PG_DIAG_MESSAGE_HINT))
+			warnx("%s", result_field(result, PG_DIAG_MESSAGE_HINT));
+		released = PQstatus(conn) == CONNECTION_OK;
+		*status = *status != 0 ? *status : EX_UNAVAILABLE;
+	}
+	PQclear(result);
+	return released;
+}
+
+/*
  * Returns whether the lock was still ours.  Disconnecting alone would free it
  * too, but perhaps only after we have exited and the next run has asked.
  */
 bool
-lock_release(const Options *options)
+lock_release(const Options *options, int *status)
 {
+	if (options->guard && edition == EXTENSION)
+	{
+		lock_send_check(options);
+		if (!await_proof(options) || !release_after_jobs(options, status))
+			return false;
+		if (!pooled)
+			return true;
+	}
+
 	if (pooled)
 		send_query(NULL, "ROLLBACK TO held; COMMIT");
 	else

@@ -29,7 +29,7 @@ static const char help[] =
 	"  dbcoord-run [OPTION]... --lock SCOPE:ID [--] COMMAND [ARGUMENT]...\n"
 	"\n"
 	"Options:\n"
-	"  -g, --guard=NAME       take this migration guard\n"
+	"  -g, --guard=NAME       take this migration guard, and protect the command's DDL\n"
 	"  -l, --lock=SCOPE:ID    take this lock\n"
 	"  -s, --shared           take the lock in shared mode\n"
 	"  -p, --permits=N        take one of the lock's N permits instead\n"
@@ -37,8 +37,9 @@ static const char help[] =
 	"  -w, --within=SCOPE:ID  a lock that it lies within; repeat, outermost first\n"
 	"  -t, --timeout=MS       wait this many milliseconds at most (default: no limit)\n"
 	"  -d, --dbname=CONNINFO  database name, connection string or URI\n"
-	"      --pace-ddl         pace the command's DDL, by way of PGOPTIONS\n"
-	"      --online-ddl       the same, and turn on online DDL\n"
+	"      --pace-ddl         pace the command's DDL, as --guard does by itself\n"
+	"      --online-ddl       the same, with dbcoord.online_ddl on\n"
+	"      --no-pacing        leave the command's PGOPTIONS alone\n"
 	"      --heartbeat=MS     check the lock this often (default: 5000)\n"
 	"  -q, --quiet            say nothing about waiting, timing out or not being due\n"
 	"  -V, --version          show the version, then exit\n"
@@ -49,7 +50,8 @@ static const char help[] =
 	"The exit status is the command's, or 128 plus the signal that killed it, or:\n"
 	"    0  with --every, another has this period\n"
 	"   64  the arguments are wrong\n"
-	"   69  the database cannot be used, or the lock was lost\n"
+	"   69  the database cannot be used, the lock was lost, a job failed,\n"
+	"       or the command's DDL was out of reach\n"
 	"   71  a system call failed\n"
 	"   75  the lock was not free in time\n"
 	"  126  the command cannot be run\n"
@@ -98,6 +100,7 @@ parse_options(int argc, char **argv)
 		{"dbname", required_argument, NULL, 'd'},
 		{"pace-ddl", no_argument, NULL, 'P'},
 		{"online-ddl", no_argument, NULL, 'O'},
+		{"no-pacing", no_argument, NULL, 'N'},
 		{"heartbeat", required_argument, NULL, 'B'},
 		{"quiet", no_argument, NULL, 'q'},
 		{"version", no_argument, NULL, 'V'},
@@ -156,6 +159,9 @@ parse_options(int argc, char **argv)
 			case 'O':
 				options.ddl_setting = "dbcoord.online_ddl";
 				break;
+			case 'N':
+				options.no_pacing = true;
+				break;
 			case 'B':
 				options.heartbeat_ms = parse_integer(
 					optarg, MIN_HEARTBEAT_MS, MAX_HEARTBEAT_MS,
@@ -181,6 +187,8 @@ parse_options(int argc, char **argv)
 		(options.shared || nwithin > 0 || options.permits || options.every))
 		usage_error(
 			"--shared, --within, --permits and --every go with --lock only");
+	if (options.no_pacing && options.ddl_setting)
+		usage_error("--no-pacing contradicts --pace-ddl and --online-ddl");
 	if (options.permits && options.shared)
 		usage_error("a permit cannot be --shared");
 
@@ -222,7 +230,7 @@ main(int argc, char **argv)
 		schedule_acquire(&options);
 	else
 		lock_acquire(&options, NULL);
-	export_ddl_settings(&options);
+	pacing_export(&options);
 
 	heartbeat_start(&options);
 	status = run_command(&options);
@@ -230,7 +238,8 @@ main(int argc, char **argv)
 		return EX_UNAVAILABLE;
 
 	/* Success must mean that the lock was held to the end. */
-	if (heartbeat_stop(&options) && lock_release(&options))
+	if (heartbeat_stop(&options) && pacing_end(&options, &status) &&
+		lock_release(&options, &status))
 		connection_exit(status);
 	warnx("the lock may have been lost before the command ended");
 	return status == EXIT_SUCCESS ? EX_UNAVAILABLE : status;

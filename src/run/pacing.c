@@ -1,10 +1,13 @@
 /*
  * pacing.c
- *		--pace-ddl and --online-ddl: settings for the command's own connections.
+ *		Settings for the command's own connections, and what came of them.
  *
  * They travel in PGOPTIONS.  local_preload_libraries needs no privilege, and
- * finds the library through the link that is installed in $libdir/plugins.
+ * finds the library through the link that is installed in $libdir/plugins.  One
+ * of them names a log on the server, which we open with the lock.
  */
+#include <ctype.h>
+#include <err.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -12,24 +15,99 @@
 
 /* What a guard would set, had the command's connection taken it. */
 #define GUARD_SETTINGS                                                         \
-	"-c lock_timeout=3s -c statement_timeout=0 "                               \
-	"-c client_connection_check_interval=1s"
+	" -c lock_timeout=3s -c statement_timeout=0 -c idle_session_timeout=0"     \
+	" -c client_connection_check_interval=1s"
 
-/* Call this once connected, since our own connection needs none of them. */
+static PGresult *opened; /* has the log's name */
+
+static bool
+is_wanted(const Options *options)
+{
+	return !options->no_pacing &&
+		   (options->ddl_setting || (options->guard && edition != PORTABLE));
+}
+
+/* A pooler may refuse a connection for its options, so there they take a flag. */
+static bool
+is_given(const Options *options)
+{
+	return is_wanted(options) && (!pooled || options->ddl_setting);
+}
+
+/* The advisory lock has coord_cover tell us of DDL that lacks the settings. */
 void
-export_ddl_settings(const Options *options)
+pacing_begin(const Options *options)
+{
+	if (edition != EXTENSION || !is_wanted(options))
+		return;
+	send_query(NULL,
+			   "SELECT %s.coord_run_open(0, 0),"
+			   " pg_advisory%s_lock_shared(1684169586, 1)",
+			   schema, pooled ? "_xact" : "");
+	opened = checked(options, await_answer(options));
+}
+
+void
+pacing_export(const Options *options)
 {
 	const char *inherited = getenv("PGOPTIONS");
 	char *value;
+	size_t size;
+	FILE *out;
 
-	if (!options->ddl_setting)
+	if (!is_given(options))
 		return;
+	if (!(out = open_memstream(&value, &size)))
+		must(-1, "open_memstream");
+
+	fprintf(out, "-c local_preload_libraries=dbcoord -c %s=on" GUARD_SETTINGS,
+			options->ddl_setting ? options->ddl_setting : "dbcoord.pace_ddl");
+	if (PQserverVersion(conn) >= 170000)
+		fputs(" -c transaction_timeout=0", out);
+	if (opened)
+		fprintf(out, " -c dbcoord.run=%s", PQgetvalue(opened, 0, 0));
+	if (opened && options->guard)
+	{
+		fputs(" -c dbcoord.guard=", out);
+		for (const char *c = options->name; *c; c++)
+			fprintf(out,
+					isspace((unsigned char) *c) || *c == '\\' ? "\\%c" : "%c",
+					*c);
+	}
 
 	/* The last value of a setting wins, so the user's go last. */
-	must(asprintf(&value, "-c local_preload_libraries=dbcoord -c %s=on %s %s",
-				  options->ddl_setting, GUARD_SETTINGS,
-				  inherited ? inherited : ""),
-		 "asprintf");
+	if (inherited)
+		fprintf(out, " %s", inherited);
+	must(fclose(out), "fclose");
 	must(setenv("PGOPTIONS", value, 1), "setenv");
 	free(value);
+}
+
+/*
+ * Say what the log holds, and settle the exit status.  Returns whether the
+ * connection is still of use.
+ */
+bool
+pacing_end(const Options *options, int *status)
+{
+	PGresult *result;
+
+	if (!opened)
+		return true;
+	send_query(NULL,
+			   "SELECT * FROM %1$s.coord_run_report(%1$s.coord_run_close(),"
+			   " '%2$d', '%3$d', '%4$d')",
+			   schema, *status != EXIT_SUCCESS, is_given(options), pooled);
+	result = connection_await(SILENCE_BEATS * options->heartbeat_ms);
+	if (result && !succeeded(result))
+		report(result);
+	if (!succeeded(result))
+		return false;
+
+	if (*PQgetvalue(result, 0, 1))
+		warnx("%s", PQgetvalue(result, 0, 1));
+	if (*status == EXIT_SUCCESS)
+		*status = atoi(PQgetvalue(result, 0, 0));
+	PQclear(result);
+	return true;
 }

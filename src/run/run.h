@@ -42,8 +42,16 @@ typedef struct Options
 	int64_t heartbeat_ms;
 	bool quiet;
 	const char *ddl_setting; /* to turn on for the command, or NULL */
+	bool no_pacing;
 	char **command;
 } Options;
+
+typedef enum Edition
+{
+	PORTABLE,
+	OLD_EXTENSION, /* before 1.2 */
+	EXTENSION
+} Edition;
 
 /* posix.c */
 extern int must(int result, const char *call);
@@ -69,6 +77,7 @@ extern void hold_reports(bool hold);
 
 /* connection.c */
 extern PGconn *conn;
+extern int64_t notice_patience_ms;
 extern void connection_open(const Options *options, bool primary_only);
 extern _Noreturn void connection_exit(int status);
 extern void connection_send(const char *sql, const Options *parameters);
@@ -78,6 +87,7 @@ extern PGresult *connection_await(int64_t timeout_ms);
 
 /* session.c */
 extern bool pooled;
+extern Edition edition;
 extern const char *schema; /* dbcoord's, quoted */
 extern void session_open(const Options *options);
 extern void session_configure(const Options *options, bool begin);
@@ -90,11 +100,16 @@ extern bool await_yes(const Options *options);
 extern bool await_proof(const Options *options);
 extern bool execute(const Options *options, const char *sql);
 
+/* pacing.c */
+extern void pacing_begin(const Options *options);
+extern void pacing_export(const Options *options);
+extern bool pacing_end(const Options *options, int *status);
+
 /* lock.c */
 extern void lock_acquire(const Options *options,
 						 void (*begin)(const Options *));
 extern void lock_send_check(const Options *options);
-extern bool lock_release(const Options *options);
+extern bool lock_release(const Options *options, int *status);
 
 /* heartbeat.c */
 extern void heartbeat_start(const Options *options);
@@ -105,9 +120,6 @@ extern bool heartbeat_stop(const Options *options);
 /* schedule.c */
 extern void schedule_acquire(const Options *options);
 extern bool schedule_settle(const Options *options, bool started);
-
-/* pacing.c */
-extern void export_ddl_settings(const Options *options);
 
 /* command.c */
 extern void exit_on_signals(void);

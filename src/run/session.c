@@ -16,6 +16,7 @@
 #include "run.h"
 
 bool pooled;
+Edition edition;
 const char *schema;
 
 static bool primary_only;
@@ -26,6 +27,7 @@ enum
 	DATABASE_NAME,
 	DATABASE_IS_STANDBY,
 	DATABASE_PID,
+	DATABASE_EDITION,
 	DATABASE_SCHEMA /* NULL without either edition */
 };
 
@@ -161,6 +163,7 @@ connect_and_look(const Options *options)
 	send_query(
 		NULL,
 		"SELECT current_database(), pg_is_in_recovery(), pg_backend_pid(),"
+		" COALESCE(1 + (extversion NOT IN ('1.0', '1.1'))::integer, 0),"
 		" COALESCE(extnamespace, pronamespace)::regnamespace"
 		" FROM (SELECT) AS one"
 		" LEFT JOIN pg_extension ON extname = 'dbcoord'"
@@ -194,5 +197,6 @@ session_open(const Options *options)
 		connection_exit(EX_UNAVAILABLE);
 	}
 	schema = PQgetvalue(database, 0, DATABASE_SCHEMA);
+	edition = atoi(PQgetvalue(database, 0, DATABASE_EDITION));
 	pooled = atoi(PQgetvalue(database, 0, DATABASE_PID)) != PQbackendPID(conn);
 }

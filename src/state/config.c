@@ -18,6 +18,7 @@
 #include "server/overlay.h"
 #include "server/ticker.h"
 #include "state/config.h"
+#include "state/runlog.h"
 
 int config_default_timeout = 10000;
 int config_max_waiters = -1;
@@ -35,6 +36,7 @@ int64 config_held_guard;
 bool config_defined;
 
 static char *log_events;
+static char *run_name;
 
 /* Under "auto", a migration is rolled back no sooner than this. */
 #define AUTO_ROLLBACK_MS 3000
@@ -234,6 +236,11 @@ define_all(void)
 		"Names the migration guard that another connection holds for this one.",
 		"dbcoord-run sets it for its command.", &config_guard_name, "",
 		PGC_USERSET, 0, NULL, NULL, NULL);
+	DefineCustomStringVariable(
+		"dbcoord.run",
+		"Names the run of dbcoord-run that this connection reports to.",
+		"dbcoord-run sets it for its command.", &run_name, "", PGC_USERSET, 0,
+		NULL, runlog_join, NULL);
 	define_log_events("dbcoord.log_events");
 
 	MarkGUCPrefixReserved("dbcoord");

@@ -13,6 +13,7 @@
 #include "server/activity.h"
 #include "server/lockmgr.h"
 #include "state/board.h"
+#include "state/runlog.h"
 #include "state/waiters.h"
 #include "state/waitgraph.h"
 #include "views/rows.h"
@@ -305,6 +306,8 @@ Datum
 dbcoord_locks_1_0(PG_FUNCTION_ARGS)
 {
 	View view = {0};
+	LOCKTAG run_flag =
+		tag_from_pair(RUN_LOCK_CLASS, 1); /* nobody waits for it */
 	LockData *table;
 
 	rows_begin(&view.rows, fcinfo);
@@ -318,7 +321,8 @@ dbcoord_locks_1_0(PG_FUNCTION_ARGS)
 	for (int i = 0; i < table->nelements; i++)
 	{
 		CHECK_FOR_INTERRUPTS();
-		if (table->locks[i].locktag.locktag_type == LOCKTAG_ADVISORY)
+		if (table->locks[i].locktag.locktag_type == LOCKTAG_ADVISORY &&
+			!tag_equal(&table->locks[i].locktag, &run_flag))
 			show_server_lock(&view, &table->locks[i]);
 	}
 	for (int i = 0; i < view.nwaiters; i++)

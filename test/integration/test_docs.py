@@ -38,10 +38,10 @@ def test_links_lead_somewhere(page):
 def test_reference_is_complete(db):
     db.admin.run("LOAD 'dbcoord'")
     names = {name for [name] in db.admin.all("""
-        SELECT regexp_replace(proname, '(?<=^coord_backfill_).*', '')
+        SELECT regexp_replace(proname, '(?<=^coord_backfill_|^coord_run_).*', '')
               FROM pg_proc WHERE proname LIKE 'coord\\_%'
         UNION SELECT unnest(proargnames) FROM pg_proc
-              WHERE proname LIKE 'coord\\_%' AND proargmodes IS NULL
+              WHERE proname LIKE 'coord\\_%' AND proname !~ '^coord_run_' AND proargmodes IS NULL
         UNION SELECT unnest(ARRAY[table_name, column_name]::text[])
               FROM information_schema.columns WHERE table_name LIKE 'coord\\_%'
         UNION SELECT relname::text FROM pg_class WHERE relname LIKE 'coord\\_%' AND relkind = 'S'
