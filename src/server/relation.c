@@ -6,6 +6,7 @@
 
 #include "access/htup_details.h"
 #include "access/relation.h"
+#include "access/transam.h"
 #include "catalog/namespace.h"
 #include "catalog/pg_inherits.h"
 #include "miscadmin.h"
@@ -122,7 +123,7 @@ relation_weaken_lock(Oid relid, LOCKMODE mode, LOCKMODE weaker)
 		LockRelease(&lock.tag, mode, false);
 }
 
-/* The older relations that this backend has locked in any of these modes. */
+/* The users' older relations that this backend has locked in any of these modes. */
 List *
 relations_locked(LOCKMASK modes)
 {
@@ -135,6 +136,7 @@ relations_locked(LOCKMASK modes)
 
 		if (lock->tag.locktag_type == LOCKTAG_RELATION &&
 			(lock->modes & modes) != 0 &&
+ lock->tag.locktag_field2 >= FirstNormalObjectId &&
 			relation_is_old(lock->tag.locktag_field2))
 			relations = lappend_oid(relations, lock->tag.locktag_field2);
 	}

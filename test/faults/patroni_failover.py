@@ -9,7 +9,7 @@ import time
 import psycopg
 import pytest
 
-import laning
+import online_ddl
 from harness import PATIENCE, Database, Session, background, wait_until
 from leasing import ACQUIRE, HOUR, acquire, check, release, renew
 from patroni_cluster import SETTINGS, PatroniCluster
@@ -85,15 +85,15 @@ def cut_off_standbys(db, load):
 
 
 def test_failover_under_load(patroni, capsys):
-    db = laning.create_tables(Database(patroni))
+    db = online_ddl.create_tables(Database(patroni))
     old = patroni.node_of(db.admin)
     kept = acquire(db.admin, "keeper", id="kept")
     db.admin.run("SELECT coord_lock('account', 42, session => true)")
 
-    with laning.running(db), Load(db) as load:
+    with online_ddl.running(db), Load(db) as load:
         load.wait_for_writes(500)
         cut_off_standbys(db, load)
-        assert laning.jobs(db) == [("later", "running")]
+        assert online_ddl.jobs(db) == [("later", "running")]
         crashed = time.monotonic()
         old.crash()
         writes_before, last_token = len(load.writes), max(load.tokens)
@@ -104,12 +104,11 @@ def test_failover_under_load(patroni, capsys):
         db.admin = db.connect()
         assert patroni.node_of(db.admin) is not old
 
-        assert laning.jobs(db) == [("later", "pending")]
-        laning.boot(db)
-        wait_until(lambda: not laning.jobs(db))
+        online_ddl.boot(db)
+        wait_until(lambda: not online_ddl.jobs(db))
         load.wait_for_writes(500)
 
-    laning.wait_done(db, "later")
+    online_ddl.wait_done(db, "later")
     ledger = db.admin.all("SELECT n, token FROM ledger ORDER BY n")
     assert set(load.writes) - set(ledger) == set()
     assert [row.token for row in ledger] == sorted(row.token for row in ledger)

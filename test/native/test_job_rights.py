@@ -4,13 +4,13 @@ import pytest
 
 from guards import RELEASE
 from harness import raises, wait_until
-from laning import (CHECK, FINISH, INDEX, KEY, REMOVALS, boot, create_tables, jobs, online, queue,
-                    restore, unfinished, wait_done, wait_failed)
+from online_ddl import (BLOCK, FINISH, INDEX, KEY, REMOVALS, TOO_LONG, assert_done, boot,
+                        create_tables, hold_jobs, jobs, migrator, queue, restore, resume,
+                        unfinished, wait_done, wait_failed)
 
 ADD_JOB = ("INSERT INTO coord_ddl_job_store (table_name, name, kind, definition, extras)"
            " VALUES (%s, 'later', 'index', %s, %s)")
-USES = {"index": "CREATE INDEX later ON orders (probe(day))",
-        "check": "ALTER TABLE orders ADD CONSTRAINT later CHECK (probe(day) > 0)"}
+PROBE = "CREATE INDEX later ON public.orders (public.probe(day))"
 
 
 @pytest.fixture
@@ -29,80 +29,95 @@ def probe(db, role, body):
             AS 'BEGIN PERFORM public.act(); RETURN n; END'""")
 
 
-@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("way", ["ahead", "job"])
 @pytest.mark.parametrize("body, error", [
     ("PERFORM FROM public.secrets", "permission denied for table secrets"),
     ("RESET ROLE", "within security-restricted operation"),
     ("SET SESSION AUTHORIZATION DEFAULT", "within security-restricted operation"),
     ("CREATE TEMP TABLE pg_class ()", "within security-restricted operation"),
 ], ids=["read", "role", "authorization", "temporary table"])
-def test_functions_have_only_the_owners_rights_though_a_superuser_migrates(db, owner, use, body,
+def test_functions_have_only_the_owners_rights_though_a_superuser_migrates(db, owner, way, body,
                                                                            error):
     probe(db, owner, body)
-    queue(db, USES[use], RELEASE)
-    assert error in wait_failed(db)
+    if way == "ahead":
+        with pytest.raises(Exception, match=error):
+            migrator(db).run(PROBE)
+    else:
+        db.admin.run(ADD_JOB, "public.orders", PROBE, "")
+        boot(db)
+        assert error in wait_failed(db)
 
 
-@pytest.mark.parametrize("use", USES)
-def test_a_job_done_on_the_spot_has_the_same_rights_and_leaves_no_setting(db, owner, use):
+def test_a_job_done_on_the_spot_has_the_same_rights_and_leaves_no_setting(db, owner):
     probe(db, owner, f"ASSERT current_user = '{owner}'; SET search_path = planted")
-    migration = queue(db, USES[use])
+    hold_jobs(db)
+    db.admin.run(ADD_JOB, "public.orders", PROBE, "")
+    migration = migrator(db)
     before = migration.one("SHOW search_path")
-    migration.run("ALTER TABLE orders CLUSTER ON later" if use == "index"
-                  else "CREATE TABLE parent (); ALTER TABLE orders INHERIT parent")
-    assert unfinished(db) == [] and migration.one("SHOW search_path") == before
-    assert migration.one("SELECT current_user") == "postgres"
-
-
-def test_a_check_has_the_migrations_search_path_and_not_the_databases(db, owner):
-    app = db.role()
-    db.admin.run(f"CREATE SCHEMA app AUTHORIZATION {app}")
-    db.connect(app).run("""
-        SET search_path = app; CREATE TABLE t AS SELECT 1 AS n;
-        CREATE FUNCTION helper() RETURNS boolean RETURN true;
-        CREATE FUNCTION fine(int) RETURNS boolean LANGUAGE plpgsql AS 'BEGIN RETURN helper(); END'
-        """)
-    migration = queue(db, "SET search_path = app", "ALTER TABLE t ADD CONSTRAINT c CHECK (fine(n))",
-                      user=app)
-    db.connect(owner).run(f"""
-        CREATE SCHEMA planted; GRANT USAGE ON SCHEMA planted TO PUBLIC;
-        CREATE FUNCTION planted.helper() RETURNS boolean RETURN false;
-        ALTER DATABASE {db.name} SET search_path = planted, pg_catalog, app, public""")
-    migration.close()
-    wait_done(db, "c")
+    migration.run(f"{BLOCK}; ALTER TABLE orders CLUSTER ON later")
+    assert_done(db, "later")
+    assert migration.row("SELECT current_user, current_setting('search_path')") == (
+        "postgres", before)
 
 
 @pytest.mark.parametrize("setting", [
     "role = {owner}", "exit_on_error = on", "default_transaction_isolation = serializable",
-    "default_transaction_read_only = on"])
-def test_the_databases_settings_do_not_rule_the_worker(db, owner, setting):
-    migration = queue(db, "ALTER TABLE secrets ADD CONSTRAINT broken CHECK (day = 0)",
-                      "CREATE INDEX later ON secrets (day)")
+    "default_transaction_read_only = on", "search_path = planted"])
+def test_the_databases_settings_do_not_rule_the_workers(db, owner, setting):
+    db.admin.run(TOO_LONG)
+    migration = migrator(db)
     db.connect(owner).run(f"ALTER DATABASE {db.name} SET {setting.format(owner=owner)}")
-    migration.run(RELEASE)
-    assert "is violated" in wait_failed(db) and unfinished(db) == ["broken"]
+    migration.run(f"CREATE UNIQUE INDEX ON secrets (day); {BLOCK};"
+                  " CREATE INDEX ON orders (note); CREATE INDEX ON secrets (day)")
+    assert "index row size" in wait_failed(db) and unfinished(db) == []
     db.admin.run(f"ALTER DATABASE {db.name} RESET ALL")
 
 
-@pytest.mark.parametrize("hidden, state", [("orders", ["failed"]), ("customers", [])])
-def test_row_security_hides_no_row_from_a_key(db, owner, hidden, state):
-    db.admin.run(f"ALTER TABLE {hidden} ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY")
-    if hidden == "orders":
-        db.admin.run("INSERT INTO orders (customer) VALUES (2)")
-    queue(db, KEY, RELEASE)
-    wait_failed(db) if state else wait_done(db, "later")
-    assert unfinished(db) == ["later"] * len(state)
+@pytest.mark.parametrize("column", ["", "ADD n int DEFAULT 2, "], ids=["ahead", "proved"])
+def test_row_security_hides_no_row_from_a_key(db, owner, column):
+    db.admin.run("""INSERT INTO orders (customer) VALUES (2);
+                    ALTER TABLE orders ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY""")
+    with raises("23503"):
+        migrator(db, owner).run(f"ALTER TABLE orders {column} ADD FOREIGN KEY"
+                                f" ({'n' if column else 'customer'}) REFERENCES customers")
 
 
-@pytest.mark.parametrize("body, error", [
-    ("PERFORM ('hunter' || 2)::int", 'invalid input syntax for type integer: "..."'),
-    ("RAISE 'bad password %', 'hunter' || 2", "a function raised an error"),
-])
-def test_an_error_shows_no_value_to_all(db, owner, body, error):
-    probe(db, owner, body)
-    queue(db, USES["check"], RELEASE, user=owner)
-    assert wait_failed(db) == error and "hunter2" in db.server.log()
-    assert "hunter2" not in str(db.admin.all("SELECT * FROM coord_events"))
+def test_row_security_does_not_fail_a_key_that_holds(db, owner):
+    db.admin.run("ALTER TABLE customers ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY")
+    migration = migrator(db, owner)
+    migration.run(KEY)
+    migration.run(RELEASE)
+    assert_done(db, "later")
+
+
+def test_an_error_shows_only_to_those_who_may_read_the_table(db, owner):
+    db.admin.run("INSERT INTO orders (note) VALUES ('hunter2 &')")
+    db.admin.run(ADD_JOB, "public.orders",
+                 "CREATE INDEX later ON public.orders (to_tsquery('simple', note))", "")
+    boot(db)
+    assert "hunter2" in wait_failed(db) and "hunter2" in db.server.log()
+
+    reader, stranger = db.role(), db.role("IN ROLE pg_read_all_stats")
+    db.connect(owner).run(f"GRANT SELECT ON orders TO {reader}")
+    assert "hunter2" in str(boot(db, reader))
+    assert "hunter2" in db.connect(reader).one("SELECT error FROM coord_ddl_jobs")
+    db.admin.run("ALTER TABLE orders ENABLE ROW LEVEL SECURITY")
+    for role in (reader, stranger):
+        session = db.connect(role)
+        assert session.all("SELECT state, error, definition FROM coord_ddl_jobs") == [
+            ("failed", None, None)]
+        assert "hunter2" not in str([boot(db, role), session.all("TABLE coord_ddl_job_store"),
+                                     session.all("TABLE coord_events")])
+        with raises("42501"):
+            session.run("TABLE coord_ddl_job_errors")
+    assert "hunter2" not in db.server.run("pg_dump", "--table=coord_*", dbname=db.name)
+
+
+def test_an_error_from_an_older_dump_is_hidden_too(db, owner):
+    db.admin.run("INSERT INTO coord_ddl_job_store (table_name, name, kind, definition, error)"
+                 " VALUES ('public.secrets', 'later', 'index', '', 'hunter2')")
+    assert jobs(db, "error") == [("hunter2",)]
+    assert "hunter2" not in str(db.admin.all("TABLE coord_ddl_job_store"))
 
 
 def test_only_a_tables_owner_writes_its_jobs(db, owner):
@@ -125,17 +140,17 @@ def test_only_a_tables_owner_writes_its_jobs(db, owner):
         with raises("42501"):
             as_owner.run(removal)
     assert jobs(db, "table_name, name") == [("secrets", "theirs"), ("orders", "later")]
+    resume(db)
     as_owner.run(FINISH)
     assert jobs(db) == [] and unfinished(db) == []
 
 
-def test_only_a_tables_owner_retries_or_deletes_its_failed_job(db, owner):
+def test_only_a_tables_owner_retries_deletes_or_is_failed_by_its_job(db, owner):
     db.admin.run(ADD_JOB, "public.secrets", "CREATE INDEX later ON public.secrets (nothing)", "")
     boot(db)
     wait_failed(db)
     as_owner = db.connect(owner)
-    with raises("42703"):
-        as_owner.run(FINISH)
+    as_owner.run(FINISH)
     for removal in REMOVALS:
         with raises("42501"):
             as_owner.run(removal)
@@ -145,17 +160,23 @@ def test_only_a_tables_owner_retries_or_deletes_its_failed_job(db, owner):
 @pytest.mark.parametrize("definition, extras, error", [
     ("ALTER ROLE {owner} SUPERUSER", "", "not that of a plain index"),
     ("CREATE INDEX later ON public.orders (day)", "RESET ROLE", "not that of a plain index"),
-    ("CREATE INDEX later ON public.secrets (day)", "", "must be owner"),
     ("CREATE INDEX later ON public.orders (day)", "COMMENT ON TABLE public.secrets IS ''",
      "must be owner"),
     ("CREATE INDEX later ON public.orders ((day + public.probe(1)))", "", "permission denied"),
-], ids=["statement", "extra statement", "table", "comment", "function"])
+], ids=["statement", "extra statement", "comment", "function"])
 def test_a_job_written_by_hand_can_do_no_more_than_its_writer(db, owner, definition, extras, error):
     probe(db, owner, "PERFORM FROM public.secrets")
     db.connect(owner).run(ADD_JOB, "public.orders", definition.format(owner=owner), extras)
     boot(db)
     assert error in wait_failed(db)
     assert db.admin.one("SELECT to_regclass('later')") is None
+
+
+def test_a_definition_cannot_reach_another_table(db, owner):
+    db.connect(owner).run(ADD_JOB, "public.orders", "CREATE INDEX ON public.secrets (day)", "")
+    boot(db)
+    wait_done(db, "later")
+    assert db.admin.all("SELECT FROM pg_index WHERE indrelid = 'secrets'::regclass") == []
 
 
 def test_a_restore_cannot_bring_a_job_for_anothers_table(db, owner, make_db, tmp_path):
@@ -195,7 +216,7 @@ def test_a_job_does_not_pass_to_a_table_that_has_taken_its_name(db, owner, make_
     assert copy.admin.one("SELECT to_regclass('a.later')") is None
 
 
-def test_the_lane_is_closed_if_the_installer_brings_its_own_store(db, make_db):
+def test_there_are_no_jobs_if_the_installer_brings_its_own_store(db, make_db):
     """A row there would need nobody's rights."""
     columns = db.admin.one("""
         SELECT string_agg(attname || ' ' || atttypid::regtype, ', ' ORDER BY attnum)
@@ -217,15 +238,16 @@ def test_the_lane_is_closed_if_the_installer_brings_its_own_store(db, make_db):
         FROM pg_database, unnest(ARRAY[NULL, 'failed']) error WHERE datname = current_database()""")
 
     assert boot(old) == []
-    migration = queue(old, CHECK, "ALTER TABLE orders CLUSTER ON orders_pkey", RELEASE)
+    migration = migrator(old)
+    migration.run(f"{INDEX}; ALTER TABLE orders CLUSTER ON orders_pkey; {RELEASE}")
     assert unfinished(old) == [] and migration.one("SELECT to_regclass('planted')") is None
     assert "dbcoord_ddl_jobs" not in migration.one("SELECT coord_metrics()")
 
 
-def test_finish_says_that_the_lane_is_closed(db, owner):
+def test_finish_says_that_jobs_are_on_hold(db, owner):
     db.admin.run(f"ALTER TABLE coord_ddl_job_store OWNER TO {owner}")
-    online(db).run(INDEX)
+    migrator(db).run(INDEX)
     assert unfinished(db) == []
     with raises("55000") as error:
         db.admin.run(FINISH)
-    assert "the lane is closed" in error.value.diag.message_primary
+    assert "on hold" in error.value.diag.message_primary
