@@ -205,15 +205,18 @@ dbcoord_ddl_jobs_follow(PG_FUNCTION_ARGS)
 	PushActiveSnapshot(GetTransactionSnapshot());
 	statement = statement_classify(data->parsetree, false);
 	if (strcmp(data->event, "ddl_command_end") == 0)
+	{
 		jobs_follow(true, IsA(data->parsetree, RenameStmt) ||
 							  statement.tables == NIL);
+		if (data->tag == CMDTAG_DROP_INDEX)
+			settle_dropped_indexes(&statement);
+	}
 	else if (statement.treatment !=
 			 TREAT_CONCURRENT) /* which allows no write */
 	{
 		jobs_follow(false, false);
 		retire_now();
-		if (!pace_is_running())
-			settle_statement(data->parsetree, &statement);
+		settle_statement(data->parsetree, &statement);
 	}
 	PopActiveSnapshot();
 	PG_RETURN_NULL();

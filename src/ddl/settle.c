@@ -11,6 +11,7 @@
 #include "access/table.h"
 #include "access/xact.h"
 #include "access/xlog.h"
+#include "catalog/namespace.h"
 #include "miscadmin.h"
 #include "storage/lmgr.h"
 #include "utils/snapmgr.h"
@@ -72,21 +73,19 @@ select_jobs(List *jobs, Wanted wanted)
 	return selected;
 }
 
-/* A worker that has the table gives way to this lock. */
-static void
+/* A worker that has the table gives way to this lock.  True if it is done. */
+static bool
 finish_now(Job *job)
 {
 	Relation store = job_store_open(RowExclusiveLock);
 
 	LockRelationOid(job->relid, ShareLock);
-	if (job_find(job) == OBJECT_PENDING || job->finding == OBJECT_BUILT)
-	{
-		if (OidIsValid(job->found))
-			job->kind->finish_now(job);
-	}
-	job->finding = OBJECT_FINISHED;
-	job_end(store, job);
+	if (job_find(job) != OBJECT_FINISHED && OidIsValid(job->found))
+		job->kind->finish_now(job);
+	if (job_find(job) == OBJECT_FINISHED)
+		job_end(store, job);
 	table_close(store, NoLock);
+	return job->finding == OBJECT_FINISHED;
 }
 
 /* Paced work. */
@@ -105,9 +104,10 @@ finish_wanted(void *arg)
 			!owns_table(job->relid, GetUserId()))
 			continue;
 		while ((leader = unconstify(Job *, job_leader(job, jobs))) != job &&
-			   leader->finding == OBJECT_PENDING && leader->error == NULL)
-			finish_now(leader);
-		finish_now(job);
+			   leader->finding == OBJECT_PENDING && leader->error == NULL &&
+			   finish_now(leader))
+			CHECK_FOR_INTERRUPTS();
+		(void) finish_now(job);
 	}
 	(void) worker_engage(); /* for the jobs that stood back for these */
 	return true;
@@ -135,6 +135,9 @@ is_needed(const Job *job, const Job *leader, void *arg)
 {
 	const Needs *needs = arg;
 
+	/* In the middle of a restore, a partitioned index has none of its parts. */
+	if (leader->kind == job->kind && leader->finding == OBJECT_MISSING)
+		return false;
 	return (job->finding == OBJECT_PENDING || job->finding == OBJECT_BUILT) &&
 		   (needs->tables == NIL ||
 			list_member_oid(needs->tables, job->relid)) &&
@@ -183,18 +186,52 @@ settle_query(Query *query)
 	}
 }
 
+/* Is it the caller's, and has it an index that does not exist now? */
+static bool
+lacks_index(const Job *job)
+{
+	return job->finding == OBJECT_MISSING && job->kind != NULL &&
+		   job->kind->restore != NULL && OidIsValid(job->relid) &&
+		   owns_table(job->relid, GetUserId());
+}
+
 static bool
 names_index(const Statement *statement, const Job *job)
 {
+	Oid schema = get_rel_namespace(job->relid);
 	ListCell *cell;
 
 	foreach(cell, statement->tables)
 	{
-		if (strcmp(lfirst_node(RangeVar, cell)->relname, job->name) == 0 &&
-			!OidIsValid(relation_find(lfirst(cell))))
+		const RangeVar *name = lfirst(cell);
+
+		if (strcmp(name->relname, job->name) == 0 &&
+			!OidIsValid(relation_find(name)) &&
+			(name->schemaname != NULL
+				 ? LookupNamespaceNoError(name->schemaname) == schema
+				 : list_member_oid(fetch_search_path(false), schema)))
 			return true;
 	}
 	return false;
+}
+
+/* After DROP INDEX: a job that knew the index only by name must not bring it back. */
+void
+settle_dropped_indexes(const Statement *statement)
+{
+	ListCell *cell;
+
+	foreach(cell, look_at_jobs())
+	{
+		if (lacks_index(lfirst(cell)) && names_index(statement, lfirst(cell)))
+		{
+			Relation store = job_store_open(RowExclusiveLock);
+
+			job_end(store, lfirst(cell));
+			table_close(store, NoLock);
+			(void) worker_engage();
+		}
+	}
 }
 
 /* Paced work. */
@@ -238,9 +275,7 @@ settle_missing_indexes(const Statement *statement)
 		Job *job = lfirst(cell);
 		ErrorData *error;
 
-		if (job->finding != OBJECT_MISSING || job->kind == NULL ||
-			job->kind->restore == NULL || !OidIsValid(job->relid) ||
-			!owns_table(job->relid, GetUserId()))
+		if (!lacks_index(job))
 			continue;
 		if (names_index(statement, job))
 			tables = list_concat(tables, relation_family(job->relid));

@@ -136,7 +136,7 @@ relations_locked(LOCKMASK modes)
 
 		if (lock->tag.locktag_type == LOCKTAG_RELATION &&
 			(lock->modes & modes) != 0 &&
- lock->tag.locktag_field2 >= FirstNormalObjectId &&
+			lock->tag.locktag_field2 >= FirstNormalObjectId &&
 			relation_is_old(lock->tag.locktag_field2))
 			relations = lappend_oid(relations, lock->tag.locktag_field2);
 	}

@@ -26,7 +26,8 @@ BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (
     semaphores.free_permit, semaphores.permit_handoff,
     stampede.timeouts, stampede.waiters, stampede.renewals, stampede.many_leases,
     stampede.long_migrations, stampede.many_holds,
-    ddl.pacing, online.lane, online.limit, online.backfill, online.watching,
+    ddl.pacing, online.online_ddl, online.partitions, online.limit,
+    online.backfill, online.watching,
     portable.portable, rivals.redis, rivals.leases)}
 SETTINGS = {"fsync": "on", "max_connections": 150, "client_min_messages": "error"}
 

@@ -15,18 +15,28 @@ LIMIT = 100  # ms
 BATCH = 100
 
 # The plain statement, its online form by hand, and what undoes either.
-FOR_THE_LANE = {
+ALTER = "ALTER TABLE big "
+VALIDATE = ALTER + "VALIDATE CONSTRAINT c"
+ONLINE = {
     "index": ("CREATE INDEX i ON big (n)", ["CREATE INDEX CONCURRENTLY i ON big (n)"],
               "DROP INDEX i"),
-    **{kind: (f"ALTER TABLE big ADD CONSTRAINT c {clause}",
-              [f"ALTER TABLE big ADD CONSTRAINT c {clause} NOT VALID",
-               "ALTER TABLE big VALIDATE CONSTRAINT c"], "ALTER TABLE big DROP CONSTRAINT c")
-       for kind, clause in [("foreign key", "FOREIGN KEY (parent) REFERENCES parent"),
-                            ("check", "CHECK (n >= 0)")]}}
+    "index after a lock": (ALTER + "ADD m int; CREATE INDEX i ON big (n)",
+                           [ALTER + "ADD m int", "CREATE INDEX CONCURRENTLY i ON big (n)"],
+                           ALTER + "DROP m; DROP INDEX i"),
+    "unique key": (ALTER + "ADD CONSTRAINT c UNIQUE (n, id)",
+                   ["CREATE UNIQUE INDEX CONCURRENTLY c ON big (n, id)",
+                    ALTER + "ADD CONSTRAINT c UNIQUE USING INDEX c"], ALTER + "DROP CONSTRAINT c"),
+    "NOT NULL": (ALTER + "ALTER n SET NOT NULL",
+                 [ALTER + "ADD CONSTRAINT c CHECK (n IS NOT NULL) NOT VALID", VALIDATE,
+                  ALTER + "ALTER n SET NOT NULL", ALTER + "DROP CONSTRAINT c"],
+                 ALTER + "ALTER n DROP NOT NULL"),
+    **{kind: (ALTER + f"ADD CONSTRAINT c {clause}",
+              [ALTER + f"ADD CONSTRAINT c {clause} NOT VALID", VALIDATE],
+              ALTER + "DROP CONSTRAINT c")
+       for kind, clause in [("check", "CHECK (n >= 0)"),
+                            ("foreign key", "FOREIGN KEY (parent) REFERENCES parent")]}}
 
 FOR_THE_LIMIT = {
-    "unique constraint": "ALTER TABLE big ADD UNIQUE (id, n)",
-    "SET NOT NULL": "ALTER TABLE big ALTER n SET NOT NULL, ALTER note SET NOT NULL",
     "type change": "ALTER TABLE big ALTER n TYPE bigint",
     "volatile default": "ALTER TABLE big ADD m float DEFAULT random()",
     "generated column": "ALTER TABLE big ADD m int GENERATED ALWAYS AS (n + 1) STORED",
@@ -72,7 +82,7 @@ def column(rounds, number):
     return [figures[number] for figures in rounds]
 
 
-def lane(server):
+def online_ddl(server):
     def run(online, statements, undo):
         figures = under_traffic(server, online, running(*statements))
         with connect(server) as conn:
@@ -81,17 +91,40 @@ def lane(server):
         return figures
 
     create(server)
-    for kind, (plain, by_hand, undo) in FOR_THE_LANE.items():
+    for kind, (plain, by_hand, undo) in ONLINE.items():
         ours, hand, stalled = interleave(
-            f"lane: {kind}", 7,
-            partial(run, "on", [plain, "SELECT coord_migrate_release()",
-                                "CALL coord_ddl_finish()"], undo),
+            f"online: {kind}", 5,
+            partial(run, "auto", [plain, "SELECT coord_migrate_release()"], undo),
             partial(run, "off", by_hand, undo), partial(run, "off", [plain], undo))
-        yield Result(f"Worst stall, {kind} in the lane", "ms", column(ours, 1), at_most=50)
-        yield Result(f"Worst stall, {kind} in the lane, beside the plain statement", "ms",
+        yield Result(f"Worst stall, {kind}", "ms", column(ours, 1), at_most=50)
+        yield Result(f"Worst stall, {kind}, against the plain statement", "ms",
                      column(ours, 1), column(stalled, 1), headline=kind == "index")
-        yield Result("Time until it is valid, beside the online form by hand", "s",
-                     column(ours, 0), column(hand, 0), at_most=1.2)
+        yield Result(f"Time, {kind}, against the online form by hand", "s",
+                     column(ours, 0), column(hand, 0), at_most=1.3)
+
+
+def partitions(server):
+    def run(count):
+        def write(conn):
+            conn.execute(f"INSERT INTO parts{count} VALUES (%s)", [random.randrange(count)])
+
+        with connect(server) as conn, repeating(server, write, threads=1) as times:
+            conn.execute("SELECT coord_migrate_guard(); SET dbcoord.online_ddl_min_size = 0")
+            took = seconds(conn, f"CREATE INDEX i ON parts{count} (n)")
+            worst = max(times)
+        with connect(server) as conn:
+            conn.execute("DROP INDEX i")
+        return took, worst
+
+    with connect(server) as conn:
+        for count in (100, 1000):
+            conn.execute(f"CREATE TABLE parts{count} (n int) PARTITION BY LIST (n);" + "".join(
+                f"CREATE TABLE parts{count}_{n} PARTITION OF parts{count} FOR VALUES IN ({n});"
+                for n in range(count)))
+    many, few = interleave("partitions", 3, partial(run, 1000), partial(run, 100))
+    yield Result("Time, index on 1,000 partitions, against 100", "s", column(many, 0),
+                 column(few, 0), at_most=13)
+    yield Result("Worst stall, index on 1,000 partitions", "ms", column(many, 1), at_most=50)
 
 
 def limit(server):

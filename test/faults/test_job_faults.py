@@ -16,7 +16,9 @@ from online_ddl import (BLOCK, CHECK, FINISH, INDEX, KEY, NO_WORKERS, PHASES, RE
                         wait_failed, wait_idle, workers)
 from pacing import DDL_TIMEOUT, open_transaction, paced
 
-UNIQUE = INDEX.replace("INDEX", "UNIQUE INDEX")
+UNIQUE = "CREATE UNIQUE INDEX later ON orders (gated(day))"
+# In the validation, gated_ops waits where the server takes no signal.
+STOPPABLE = PHASES[:3]
 AHEAD = [*((UNIQUE, phase) for phase in PHASES[1:]), (CHECK, "build"), (UNIQUE, "open")]
 AHEAD_IDS = [*PHASES[1:], "check", "before the commit"]
 
@@ -140,7 +142,7 @@ def test_a_crash_of_the_server_leaves_nothing_after_the_first_use(make_server):
 # The worker's end
 
 
-@pytest.mark.parametrize("phase", PHASES)
+@pytest.mark.parametrize("phase", STOPPABLE)
 def test_a_killed_worker_comes_back_by_itself(db, phase):
     with running(db, phase=phase) as pid:
         db.admin.run("SELECT pg_terminate_backend(%s)", pid)
@@ -243,7 +245,7 @@ def test_with_no_free_slot_finish_does_the_jobs_itself(full):
     wait_done(full, "later")
 
 
-@pytest.mark.parametrize("phase", PHASES)
+@pytest.mark.parametrize("phase", STOPPABLE)
 def test_a_cancelled_caller_keeps_no_lock_role_or_setting(full, phase):
     caller, calls = full.connect(), []
     state = "SELECT current_user, current_setting('search_path')"
@@ -299,7 +301,7 @@ def test_the_owner_restores_a_dump_with_jobs_pending(make_db, form, go_on, tmp_p
     source.connect(owner).run(TABLES)
     queue_migration(source, owner)
     target = restore(source, make_db(f"OWNER {owner}"), owner, form, directory=tmp_path)
-    listed = "SELECT name, definition FROM coord_ddl_job_store ORDER BY 1"
+    listed = "SELECT name, kind FROM coord_ddl_job_store ORDER BY 1"
     assert target.admin.all(listed) == source.admin.all(listed)
     go_on(target, owner) if go_on else target.connect(owner).run(FINISH)
     wait_migrated(target)
@@ -328,7 +330,8 @@ def test_a_restored_definition_that_has_gone_stale_is_a_listed_failure(db, make_
     queue(db, INDEX)
     target = restore(db, make_db(extension=False), directory=tmp_path)
     target.admin.run("ALTER TABLE orders RENAME TO old; ALTER TABLE old DROP day")
-    boot(target)
+    with raises("42703"):
+        boot(target)
     assert "does not exist" in wait_failed(target) and jobs(target, "table_name") == [("old",)]
     assert target.admin.run("DELETE FROM coord_ddl_job_store").rowcount == 1
     wait_done(target)

@@ -73,21 +73,24 @@ def test_the_databases_settings_do_not_rule_the_workers(db, owner, setting):
     db.admin.run(f"ALTER DATABASE {db.name} RESET ALL")
 
 
-@pytest.mark.parametrize("column", ["", "ADD n int DEFAULT 2, "], ids=["ahead", "proved"])
-def test_row_security_hides_no_row_from_a_key(db, owner, column):
+def test_forced_row_security_hides_no_row_from_a_keys_job(db, owner):
+    """It does from ALTER TABLE, online or not."""
     db.admin.run("""INSERT INTO orders (customer) VALUES (2);
                     ALTER TABLE orders ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY""")
-    with raises("23503"):
-        migrator(db, owner).run(f"ALTER TABLE orders {column} ADD FOREIGN KEY"
-                                f" ({'n' if column else 'customer'}) REFERENCES customers")
-
-
-def test_row_security_does_not_fail_a_key_that_holds(db, owner):
-    db.admin.run("ALTER TABLE customers ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY")
     migration = migrator(db, owner)
     migration.run(KEY)
+    with raises("23503"):
+        migration.run(RELEASE)
+
+
+def test_a_key_to_anothers_table_needs_only_the_right_to_refer_to_it(db, owner):
+    db.admin.run(f"ALTER TABLE secrets ADD UNIQUE (day); GRANT REFERENCES ON secrets TO {owner}")
+    migration, key = migrator(db, owner), KEY.replace("customers", "secrets (day)")
+    with raises("23503"):
+        migration.run(key.replace("(customer)", "(day)"))
+    migration.run(key)
     migration.run(RELEASE)
-    assert_done(db, "later")
+    assert_done(db, "later", "secrets_day_key")
 
 
 def test_an_error_shows_only_to_those_who_may_read_the_table(db, owner):

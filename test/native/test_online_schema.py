@@ -226,7 +226,8 @@ def test_event_triggers_see_the_users_commands_and_no_others(db):
     seen = []
     for way in ("plain", "online"):
         migrate(db, script, way, lambda: db.admin.run("TRUNCATE seen")).run(RELEASE)
-        seen.append(db.admin.all("SELECT event, tag, object FROM seen ORDER BY n"))
+        seen.append(db.admin.all("SELECT event, tag, object FROM seen"
+                                 " WHERE concat(object) !~ 'RI_Constraint' ORDER BY n"))
     assert seen[0] == seen[1]
     assert {(None, "CREATE INDEX", "s.t_n_idx1"), (None, "true", "s.t_n_idx")} <= set(seen[0])
 

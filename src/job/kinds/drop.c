@@ -148,9 +148,9 @@ advance(Job *job, Stage *stage)
 static bool
 is_needed(const Job *job, const Needs *needs)
 {
-	/* The work ahead of another connection is in its way, as a concurrent build is. */
+	/* Work ahead is left alone until it is withdrawn, or its transaction ends. */
 	if (!OidIsValid(job->found) ||
-		(job_is_in_transaction(job) && !job_is_own(job)))
+		(job_is_in_transaction(job) && (job->pid != 0 || !job_is_own(job))))
 		return false;
 
 	if (needs->needs & NEED_GONE)
