@@ -52,12 +52,14 @@ typedef SHM_QUEUE SharedLink;
 
 #if PG_VERSION_NUM >= 150000
 #define can_check_client() WaitEventSetCanReportClosed()
+#define key_nulls_are_equal(node) ((node)->nulls_not_distinct)
 #define deconstruct_foreign_key(row, count, own, referenced, equals)           \
 	DeconstructFkConstraintRow(row, count, own, referenced, equals, NULL,      \
 							   NULL, NULL, NULL)
 #else
 #define deconstruct_foreign_key(row, count, own, referenced, equals)           \
 	DeconstructFkConstraintRow(row, count, own, referenced, equals, NULL, NULL)
+#define key_nulls_are_equal(node) false
 #define WL_SOCKET_CLOSED 0
 #define MarkGUCPrefixReserved(prefix) EmitWarningsOnPlaceholders(prefix)
 #ifdef __linux__
@@ -136,6 +138,7 @@ find_setting(const char *name)
 #if PG_VERSION_NUM >= 180000
 #define constraint_is_enforced(form) ((form)->conenforced)
 #define constraint_is_temporal(form) ((form)->conperiod)
+#define key_is_temporal(node) ((node)->without_overlaps)
 #define enforce_constraint(node) ((node)->is_enforced = true)
 #define begin_index_scan(table, index, snapshot)                               \
 	index_beginscan(table, index, snapshot, NULL, 0, 0)
@@ -150,6 +153,7 @@ find_setting(const char *name)
 #else
 #define constraint_is_enforced(form) true
 #define constraint_is_temporal(form) false
+#define key_is_temporal(node) false
 #define enforce_constraint(node) ((void) 0)
 #define begin_index_scan(table, index, snapshot)                               \
 	index_beginscan(table, index, snapshot, 0, 0)

@@ -2,92 +2,42 @@
  * advice.c
  *	  The online way to do a statement.
  *
- * Where it can, the advice is the statements to run, with the user's own names.
- * It reads no catalog, since it is wanted while an error is being handled.
+ * The words go by the kind of statement.  The SQL needs the catalogs as they were
+ * before it, and none can be read while an error is handled.  So a statement that
+ * may be slow is studied before it runs, in a subtransaction that is rolled back.
  */
 #include "postgres.h"
 
-#include "nodes/parsenodes.h"
-#include "nodes/plannodes.h"
-#include "utils/builtins.h"
+#include "parser/parser.h"
+#include "utils/guc.h"
 
-#include "base/compat.h"
 #include "plan/advice.h"
+#include "plan/rewrite.h"
+#include "plan/sqltext.h"
+#include "server/transaction.h"
+
+/* An UPDATE with either estimate does not notice being studied. */
+#define MANY_COST 1000
+#define MANY_ROWS 100
 
 #define ADVICE_REPACK                                                          \
 	"Rewrite the table with a tool that does it online, such as pg_repack."
 
 static const char *
-quoted_table(const RangeVar *table)
+for_constraint(const Constraint *constraint)
 {
-	return quote_qualified_identifier(table->schemaname, table->relname);
-}
-
-static const char *
-quoted_columns(List *names)
-{
-	StringInfo list = makeStringInfo();
-	ListCell *cell;
-
-	foreach(cell, names)
-		appendStringInfo(list, "%s%s", list->len > 0 ? ", " : "",
-						 quote_identifier(strVal(lfirst(cell))));
-	return list->data;
-}
-
-static const char *
-for_not_null(const RangeVar *table, const char *column)
-{
-	const char *alter = psprintf("ALTER TABLE %s", quoted_table(table));
-	const char *check = quote_identifier(psprintf("%s_is_set", column));
-
-	column = quote_identifier(column);
-	return psprintf(
-		"Run each in a transaction of its own: %s ADD CONSTRAINT %s CHECK (%s IS NOT NULL) NOT VALID; %s VALIDATE CONSTRAINT %s; %s ALTER %s SET NOT NULL; %s DROP CONSTRAINT %s;",
-		alter, check, column, alter, check, alter, column, alter, check);
-}
-
-/* "keys" are those of a table's constraint, or else the one column. */
-static const char *
-for_key(const RangeVar *table, const Constraint *constraint, List *keys)
-{
-	bool primary = constraint->contype == CONSTR_PRIMARY;
-	const char *name = constraint->conname;
-
-	if (name == NULL)
-		name = primary ? psprintf("%s_pkey", table->relname)
-					   : psprintf("%s_%s_key", table->relname,
-								  strVal(linitial(keys)));
-	name = quote_identifier(name);
-	return psprintf(
-		"%sRun each outside a transaction block: CREATE UNIQUE INDEX CONCURRENTLY %s ON %s (%s); ALTER TABLE %s ADD CONSTRAINT %s %s USING INDEX %s;",
-		primary ? "The columns must be NOT NULL first. " : "", name,
-		quoted_table(table), quoted_columns(keys), quoted_table(table), name,
-		primary ? "PRIMARY KEY" : "UNIQUE", name);
-}
-
-static const char *
-for_constraint(const RangeVar *table, const Constraint *constraint)
-{
+	if (constraint->skip_validation)
+		return NULL;
 	switch (constraint->contype)
 	{
 		case CONSTR_CHECK:
 		case CONSTR_FOREIGN:
-			if (constraint->skip_validation)
-				return NULL;
-			return psprintf(
-				"Add the constraint with NOT VALID and commit, and then run ALTER TABLE %s VALIDATE CONSTRAINT %s.",
-				quoted_table(table),
-				constraint->conname != NULL
-					? quote_identifier(constraint->conname)
-					: "with its name");
+			return "Add the constraint NOT VALID, commit, and then validate it.";
 		case CONSTR_PRIMARY:
 		case CONSTR_UNIQUE:
-			if (constraint->keys != NIL)
-				return for_key(table, constraint, constraint->keys);
-			return constraint->indexname != NULL
-					   ? "Make the columns NOT NULL first, by way of a CHECK constraint that is added NOT VALID and then validated."
-					   : "Add the column without the constraint. Then run CREATE UNIQUE INDEX CONCURRENTLY, and add the constraint USING INDEX.";
+			return "Build the index CONCURRENTLY, and add the key USING INDEX. The columns of a primary key must be NOT NULL by then.";
+		case CONSTR_NOTNULL:
+			return "Prove that there is no NULL with a check that is added NOT VALID and then validated. SET NOT NULL then needs no scan.";
 		case CONSTR_EXCLUSION:
 			return "An exclusion constraint cannot be added online. Add it at a quiet time, with a higher dbcoord.ddl_max_stall.";
 		default:
@@ -95,13 +45,11 @@ for_constraint(const RangeVar *table, const Constraint *constraint)
 	}
 }
 
-/* A constant default costs nothing, but we cannot tell that from here. */
 static const char *
-for_column(const RangeVar *table, const ColumnDef *column)
+for_column(const ColumnDef *column)
 {
-	const char *type = strVal(llast(column->typeName->names));
-	bool computed = strstr(type, "serial") != NULL;
-	const char *other = NULL;
+	bool slow =
+		strstr(strVal(llast(column->typeName->names)), "serial") != NULL;
 	ListCell *cell;
 
 	foreach(cell, column->constraints)
@@ -109,37 +57,30 @@ for_column(const RangeVar *table, const ColumnDef *column)
 		const Constraint *constraint = lfirst(cell);
 
 		if (constraint->contype == CONSTR_GENERATED)
-			return "Add a plain column and a trigger that computes it, commit, and fill the old rows with CALL coord_backfill().";
-		computed |= constraint->contype == CONSTR_IDENTITY ||
-					(constraint->contype == CONSTR_DEFAULT &&
-					 !IsA(constraint->raw_expr, A_Const));
-		if (other == NULL)
-			other = for_constraint(table, constraint);
+			return "Add a plain column and a trigger that computes it, commit, and fill the old rows in batches.";
+		slow |= constraint->contype == CONSTR_DEFAULT
+					? !IsA(constraint->raw_expr, A_Const)
+					: constraint->contype != CONSTR_NULL &&
+						  constraint->contype != CONSTR_NOTNULL;
 	}
-	if (!computed)
-		return other;
-	return psprintf(
-		"Add the column with no default, give it one with ALTER COLUMN SET DEFAULT, commit, and run: CALL coord_backfill(%s, %s, %s);",
-		quote_literal_cstr(quoted_table(table)),
-		quote_literal_cstr(
-			psprintf("%s = DEFAULT", quote_identifier(column->colname))),
-		quote_literal_cstr(
-			psprintf("%s IS NULL", quote_identifier(column->colname))));
+	return slow
+			   ? "Add the column bare, and commit. Give it a volatile default by SET DEFAULT and fill the old rows in batches. Then add its constraints."
+			   : NULL;
 }
 
 static const char *
-for_command(const RangeVar *table, const AlterTableCmd *command)
+for_command(const AlterTableCmd *command)
 {
 	switch (command->subtype)
 	{
 		case AT_AddColumn:
-			return for_column(table, (ColumnDef *) command->def);
+			return for_column((ColumnDef *) command->def);
 		case AT_AddConstraint:
-			return for_constraint(table, (Constraint *) command->def);
+			return for_constraint((Constraint *) command->def);
 		case AT_SetNotNull:
-			return for_not_null(table, command->name);
+			return for_constraint(&(Constraint){.contype = CONSTR_NOTNULL});
 		case AT_AlterColumnType:
-			return "Add a column of the new type and a trigger that keeps it current, fill it with CALL coord_backfill(), and then swap the two columns' names.";
+			return "Add a column of the new type and a trigger that keeps it current, fill it in batches, and then swap the two.";
 		case AT_ValidateConstraint:
 			return "Validate the constraint in a transaction of its own, where it blocks nobody.";
 		case AT_AttachPartition:
@@ -153,38 +94,39 @@ for_command(const RangeVar *table, const AlterTableCmd *command)
 	}
 }
 
-static const char *
-for_alter_table(const AlterTableStmt *statement)
+static List *
+commands_of(const Node *node)
 {
-	const char *advice = NULL;
-
-	for (int i = 0; advice == NULL && i < list_length(statement->cmds); i++)
-		advice = for_command(statement->relation, list_nth(statement->cmds, i));
-	return advice;
+	return IsA(node, AlterTableStmt) ? ((const AlterTableStmt *) node)->cmds
+									 : NIL;
 }
 
 static const char *
-for_statement(const Node *node)
+for_statement(const PlannedStmt *statement)
 {
+	const Node *node = statement->utilityStmt;
+	ListCell *cell;
+
+	if (node == NULL)
+		return statement->commandType == CMD_UPDATE
+				   ? "Commit the changes to the schema first. Then update the rows in batches, each in a transaction of its own."
+				   : NULL;
+	foreach(cell, commands_of(node))
+	{
+		if (for_command(lfirst(cell)) != NULL)
+			return for_command(lfirst(cell));
+	}
 	switch (nodeTag(node))
 	{
-		case T_AlterTableStmt:
-			return for_alter_table((const AlterTableStmt *) node);
 		case T_IndexStmt:
-			if (((const IndexStmt *) node)->unique)
-				return "Use CREATE UNIQUE INDEX CONCURRENTLY, outside a transaction block.";
-			return "Use CREATE INDEX CONCURRENTLY, outside a transaction block.";
+			return "Build the index CONCURRENTLY, outside a transaction block. For a partitioned table, do that on each partition first.";
 		case T_ReindexStmt:
 			return "Use REINDEX CONCURRENTLY, outside a transaction block.";
 		case T_RefreshMatViewStmt:
-			return "Use REFRESH MATERIALIZED VIEW CONCURRENTLY.";
+			return "Use REFRESH MATERIALIZED VIEW CONCURRENTLY, in a transaction of its own.";
 		case T_ClusterStmt:
 		case T_VacuumStmt:
 			return ADVICE_REPACK;
-		case T_PlannedStmt:
-			if (((const PlannedStmt *) node)->commandType == CMD_UPDATE)
-				return "Commit the changes to the schema first. Then update the rows in batches, with CALL coord_backfill(table, assignments, condition).";
-			return NULL;
 		default:
 			return NULL;
 	}
@@ -193,37 +135,151 @@ for_statement(const Node *node)
 char *
 advice_statement_text(const Subject *subject)
 {
-	int location = subject->statement->stmt_location;
 	int length = subject->statement->stmt_len;
 	const char *text =
-		subject->source != NULL ? subject->source + Max(location, 0) : "";
+		subject->source != NULL
+			? subject->source + Max(subject->statement->stmt_location, 0)
+			: "";
 
 	return length > 0 ? pnstrdup(text, length) : pstrdup(text);
+}
+
+typedef struct Study
+{
+	Subject *subject;
+	Rewrite rewrite;
+} Study;
+
+/* A TransactionWork.  The text may be that of a rule's or a function's caller. */
+static bool
+parse_and_rewrite(void *arg)
+{
+	Subject *subject = ((Study *) arg)->subject;
+	Rewrite *rewrite = &((Study *) arg)->rewrite;
+	const PlannedStmt *plan = subject->statement;
+	List *parsed;
+	Node *node;
+
+	/* The parser has given its notices already. */
+	setting_override("client_min_messages", "error");
+	rewrite->text = sql_cut(advice_statement_text(subject), NULL);
+	parsed = raw_parser(rewrite->text, RAW_PARSE_DEFAULT);
+	if (list_length(parsed) != 1)
+		return false;
+	node = linitial_node(RawStmt, parsed)->stmt;
+	if (plan->utilityStmt != NULL
+			? nodeTag(node) != nodeTag(plan->utilityStmt)
+			: !plan->canSetTag || plan->commandType == CMD_SELECT)
+		return false;
+	if (subject->params != NULL && subject->params->numParams > 0 &&
+		!IsA(node, IndexStmt) && !IsA(node, AlterTableStmt))
+		give_up("it has parameters");
+
+	if (IsA(node, IndexStmt) || IsA(node, AlterTableStmt) ||
+		IsA(node, UpdateStmt))
+	{
+		subject->own_text = rewrite->text;
+		rewrite_statement(rewrite, node, plan->rtable);
+	}
+	else if (IsA(node, InsertStmt) || IsA(node, DeleteStmt) ||
+			 IsA(node, CreateTableAsStmt))
+		emit(rewrite->sql, "%s", rewrite->text);
+	return false;
+}
+
+static void
+study(Subject *subject)
+{
+	Study study = {subject, {.stock = subject->stock}};
+	ErrorData *error = subtransaction_try(parse_and_rewrite, &study);
+	const char *words = study.rewrite.advice != NULL
+							? study.rewrite.advice
+							: for_statement(subject->statement);
+
+	/* Any other error is the statement's own, and it will raise that itself. */
+	if (error != NULL && error_is_interruption(error))
+		ReThrowError(error);
+	if (error != NULL && error->sqlerrcode == ERRCODE_NO_REWRITE &&
+		words != NULL)
+		words = psprintf("%s There is no ready SQL, because %s.", words,
+						 error->message);
+	subject->by_hand = (Advice){words, error == NULL ? study.rewrite.sql : NIL};
+	subject->is_studied = true;
 }
 
 /* Before the statement runs. */
 void
 advice_prepare(Subject *subject)
 {
+	const PlannedStmt *plan = subject->statement;
+	const Node *node = plan->utilityStmt;
+
+	if (node == NULL ? plan->commandType == CMD_UPDATE &&
+						   (plan->planTree->total_cost >= MANY_COST ||
+							outerPlan(plan->planTree)->plan_rows >= MANY_ROWS)
+		: IsA(node, IndexStmt)
+			? !((const IndexStmt *) node)->concurrent
+			: IsA(node, AlterTableStmt) && for_statement(plan) != NULL)
+		study(subject);
 }
 
-/* "why" is the plan's reason for doing a step on the spot, or NULL. */
+/* Would dbcoord do all of it online, if nothing came before it? */
+static bool
+is_online_alone(const Node *node)
+{
+	ListCell *cell;
+
+	foreach(cell, commands_of(node))
+	{
+		const AlterTableCmd *command = lfirst(cell);
+		const Constraint *added = (Constraint *) command->def;
+
+		if (command->subtype == AT_AddColumn ||
+			(command->subtype == AT_AddConstraint &&
+			 (added->contype == CONSTR_EXCLUSION ||
+			  (added->deferrable && added->contype != CONSTR_FOREIGN))))
+			return false;
+	}
+	return true;
+}
+
+/*
+ * After the statement, or "in_error" during it.  "why" is the plan's reason for
+ * doing a step on the spot, or NULL.
+ */
 Advice
 advice_for(Subject *subject, const char *why, bool in_error)
 {
 	const Node *node = subject->statement->utilityStmt;
-	const char *advice =
-		for_statement(node != NULL ? node : (const Node *) subject->statement);
+	Advice advice = {for_statement(subject->statement)};
 
-	if (why == NULL)
-		return (Advice){advice};
-	return (Advice){psprintf(
-		"An index, key or constraint is online if it comes first in its transaction. This one is not, because %s.%s%s",
-		why, advice != NULL ? " " : "", advice != NULL ? advice : "")};
+	/* What changes no catalog can as well be studied now. */
+	if (!subject->is_studied && !in_error &&
+		(node == NULL || IsA(node, CreateTableAsStmt)))
+		study(subject);
+	if (subject->is_studied)
+		advice = subject->by_hand;
+	if (why == NULL || subject->stock || node == NULL)
+		return advice;
+
+	if (strstr(why, "its transaction") == why && is_online_alone(node))
+		return (Advice){
+			psprintf(
+				"An index, key or constraint is online if it comes first in its transaction. This one is not, because %s.",
+				why),
+			subject->own_text != NULL ? list_make1(pstrdup(subject->own_text))
+									  : NIL};
+	advice.advice = psprintf("This is not done online, because %s. %s", why,
+							 advice.advice != NULL ? advice.advice : "");
+	return advice;
 }
 
+/* The words are its first line.  NULL if there are none. */
 const char *
 advice_hint(Advice advice)
 {
-	return advice.advice;
+	if (advice.advice == NULL || advice.online_sql == NIL)
+		return advice.advice;
+	return psprintf("%s\nRun each of these in a transaction of its own:\n%s;",
+					advice.advice, joined(advice.online_sql, ";\n"));
 }

@@ -25,7 +25,7 @@ typedef struct Subject
 
 	/* Set by advice.c: */
 	bool is_studied;
-	bool is_online_alone; /* dbcoord needs only that it comes first */
+	const char *own_text; /* if it can be run by itself */
 	Advice by_hand;
 } Subject;
 

@@ -77,6 +77,19 @@ index_columns(Oid index)
 	return columns;
 }
 
+/* Without those that it includes, or has in expressions. */
+Bitmapset *
+index_key_columns(Oid index)
+{
+	HeapTuple row = SearchSysCacheCopy1(INDEXRELID, ObjectIdGetDatum(index));
+	Form_pg_index form = row != NULL ? (Form_pg_index) GETSTRUCT(row) : NULL;
+	Bitmapset *columns = NULL;
+
+	for (int i = 0; form != NULL && i < form->indnkeyatts; i++)
+		columns = bms_add_member(columns, form->indkey.values[i]);
+	return bms_del_member(columns, 0);
+}
+
 static bool
 is_users(Oid function, void *context)
 {
@@ -183,7 +196,7 @@ index_can_refuse(Oid index)
 
 /* The rows of pg_depend that have an object in this column and the next. */
 static List *
-dependencies(Oid index, AttrNumber column, Oid class, Oid object)
+dependencies(Oid index, AttrNumber column, Oid class, Oid object, bool all)
 {
 	Relation pg_depend = table_open(DependRelationId, AccessShareLock);
 	List *found = NIL;
@@ -198,7 +211,8 @@ dependencies(Oid index, AttrNumber column, Oid class, Oid object)
 	scan = systable_beginscan(pg_depend, index, true, NULL, 2, keys);
 	while ((row = systable_getnext(scan)) != NULL)
 	{
-		if (((Form_pg_depend) GETSTRUCT(row))->deptype == DEPENDENCY_NORMAL)
+		if (all ||
+			((Form_pg_depend) GETSTRUCT(row))->deptype == DEPENDENCY_NORMAL)
 			found = lappend(found, GETSTRUCT(heap_copytuple(row)));
 	}
 	systable_endscan(scan);
@@ -214,7 +228,7 @@ object_uses(Oid class, Oid object, Oid table)
 	ListCell *cell;
 
 	foreach(cell, dependencies(DependDependerIndexId, Anum_pg_depend_classid,
-							   class, object))
+							   class, object, false))
 	{
 		Form_pg_depend dependency = lfirst(cell);
 
@@ -225,6 +239,14 @@ object_uses(Oid class, Oid object, Oid table)
 	return catalogs;
 }
 
+/* The rows of pg_depend that refer to an object, of every type. */
+List *
+object_dependents(Oid class, Oid object)
+{
+	return dependencies(DependReferenceIndexId, Anum_pg_depend_refclassid,
+						class, object, true);
+}
+
 /* The relations that use an object, and InvalidOid for any other user. */
 List *
 object_users(Oid class, Oid object)
@@ -233,7 +255,7 @@ object_users(Oid class, Oid object)
 	ListCell *cell;
 
 	foreach(cell, dependencies(DependReferenceIndexId,
-							   Anum_pg_depend_refclassid, class, object))
+							   Anum_pg_depend_refclassid, class, object, false))
 	{
 		Form_pg_depend dependency = lfirst(cell);
 

@@ -72,6 +72,10 @@ rollbacks_remember(uint64 fingerprint, Duration limit, const char *message,
 	if (rollbacks == NULL)
 		return;
 	copy_text(entry.message, message, sizeof(entry.message));
+
+	/* The lines after the first are SQL, and a part of that would be harmful. */
+	if (strlen(hint) >= sizeof(entry.hint))
+		hint = pnstrdup(hint, strcspn(hint, "\n"));
 	copy_text(entry.hint, hint, sizeof(entry.hint));
 
 	LWLockAcquire(&rollbacks->lock, LW_EXCLUSIVE);

@@ -67,6 +67,8 @@ def test_it_names_the_table_and_the_online_way(db):
     session.run('ALTER TABLE "Odd one" ADD UNIQUE ("a b")')
     assert warnings == [(
         'this statement read all of table "public.Odd one" while blocking it', "coord_ddl_hazard",
-        'Run each outside a transaction block: CREATE UNIQUE INDEX CONCURRENTLY "Odd one_a b_key"'
-        ' ON "Odd one" ("a b"); ALTER TABLE "Odd one" ADD CONSTRAINT "Odd one_a b_key" UNIQUE'
+        "Build the index CONCURRENTLY, and add the key USING INDEX. The columns of a primary key"
+        " must be NOT NULL by then.\nRun each of these in a transaction of its own:\n"
+        'CREATE UNIQUE INDEX CONCURRENTLY "Odd one_a b_key" ON "Odd one" ("a b");\n'
+        'ALTER TABLE "Odd one" ADD CONSTRAINT "Odd one_a b_key" UNIQUE'
         ' USING INDEX "Odd one_a b_key";')]

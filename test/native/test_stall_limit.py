@@ -9,6 +9,7 @@ import pytest
 from harness import PATIENCE, raises, wait_until
 from pacing import (DDL_BLOCKING, DDL_TIMEOUT, Traffic, columns, create_tables, has_waited,
                     open_transaction, paced, start_blocked, start_queued)
+from rewrites import dump, rows, statements_in
 
 ALTER = "ALTER TABLE a ADD x int"
 
@@ -19,7 +20,7 @@ SLOW_TABLE = """
     CREATE FUNCTION pause(n int) RETURNS int LANGUAGE plpgsql AS $$BEGIN
         WHILE (TABLE public.gate) LOOP PERFORM pg_sleep(0.005); END LOOP;
         RETURN n; END$$;
-    CREATE FUNCTION slow(n int) RETURNS int IMMUTABLE LANGUAGE plpgsql
+    CREATE FUNCTION slow(n int) RETURNS int IMMUTABLE COST 1e6 LANGUAGE plpgsql
         AS 'BEGIN RETURN public.pause(n); END';
     CREATE FUNCTION pause_ddl() RETURNS event_trigger LANGUAGE plpgsql
         AS 'BEGIN PERFORM public.pause(1); END'"""
@@ -42,55 +43,26 @@ def events(db):
                         " AND event IN ('ddl blocking', 'ddl hazard')")
 
 
-def schema(db):
-    dump = db.server.run("pg_dump", "-t", "t", dbname=db.name)
-    return re.sub(r"^\\(un)?restrict .*", "", dump, flags=re.M)
-
-
-def statements_in(hint):
-    return re.findall(r"(?:ALTER TABLE|CREATE UNIQUE|CALL) [^;]*(?=;)", hint.split(": ", 1)[1])
-
-
-# A statement, a part of its hint, and what follows that hint if it is not itself the SQL.
 KINDS = {
-    "index": ("CREATE INDEX i ON t (slow(n))", "CREATE INDEX CONCURRENTLY",
-              ["CREATE INDEX CONCURRENTLY i ON t (slow(n))"]),
-    "unique index": ("CREATE UNIQUE INDEX i ON t (slow(n))", "CREATE UNIQUE INDEX CONCURRENTLY",
-                     ["CREATE UNIQUE INDEX CONCURRENTLY i ON t (slow(n))"]),
-    "update": ("ALTER TABLE t ADD m int; UPDATE t SET m = slow(n)", "coord_backfill",
-               ["ALTER TABLE t ADD m int", "CALL coord_backfill('t', 'm = slow(n)')"]),
-    "unique": ("ALTER TABLE t ADD UNIQUE (n)", "USING INDEX", None),
-    "primary key": ("ALTER TABLE t ADD PRIMARY KEY (id)", "USING INDEX", None),
-    "not null": ("ALTER TABLE t ALTER n SET NOT NULL", "IS NOT NULL) NOT VALID", None),
-    "foreign key": ("ALTER TABLE t ADD CONSTRAINT f FOREIGN KEY (ref) REFERENCES b",
-                    "ALTER TABLE t VALIDATE CONSTRAINT f",
-                    ["ALTER TABLE t ADD CONSTRAINT f FOREIGN KEY (ref) REFERENCES b NOT VALID",
-                     "ALTER TABLE t VALIDATE CONSTRAINT f"]),
-    "check": ("ALTER TABLE t ADD CONSTRAINT c CHECK (slow(n) > 0)",
-              "ALTER TABLE t VALIDATE CONSTRAINT c",
-              ["ALTER TABLE t ADD CONSTRAINT c CHECK (slow(n) > 0) NOT VALID",
-               "ALTER TABLE t VALIDATE CONSTRAINT c"]),
-    "type": ("ALTER TABLE t ALTER n TYPE bigint USING slow(n)", "column of the new type",
-             ["ALTER TABLE t ADD m bigint", "CALL coord_backfill('t', 'm = slow(n)')",
-              "ALTER TABLE t DROP n; ALTER TABLE t RENAME m TO n"]),
-    "volatile default": ("ALTER TABLE t ADD m int DEFAULT pause(1)",
-                         "CALL coord_backfill('t', 'm = DEFAULT', 'm IS NULL')",
-                         ["ALTER TABLE t ADD m int", "ALTER TABLE t ALTER m SET DEFAULT pause(1)",
-                          "CALL coord_backfill('t', 'm = DEFAULT', 'm IS NULL')"]),
-    "generated": ("ALTER TABLE t ADD m int GENERATED ALWAYS AS (slow(n)) STORED", "a trigger",
-                  ["ALTER TABLE t ADD m int", "CALL coord_backfill('t', 'm = slow(n)')"]),
-}
+    "index": "CREATE INDEX i ON t (slow(n))",
+    "update": "ALTER TABLE t ADD m int; UPDATE t SET m = slow(n)",
+    "unique": "ALTER TABLE t ADD UNIQUE (n)",
+    "primary key": "ALTER TABLE t ADD PRIMARY KEY (id)",
+    "not null": "ALTER TABLE t ALTER n SET NOT NULL",
+    "foreign key": "ALTER TABLE t ADD FOREIGN KEY (ref) REFERENCES b",
+    "check": "ALTER TABLE t ADD CHECK (slow(n) > 0)",
+    "type": "ALTER TABLE t ALTER n TYPE bigint USING slow(n)",
+    "volatile default": "ALTER TABLE t ADD m int DEFAULT pause(1)"}
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_each_kind_is_rolled_back_and_its_hint_works(db, kind):
-    statement, advice, online_way = KINDS[kind]
-    db.admin.run(SLOW_TABLE)
-    if kind != "primary key":
-        db.admin.run("ALTER TABLE t ADD PRIMARY KEY (id)")
+def test_each_kind_is_rolled_back_and_its_hint_works(db, make_db, kind):
+    statement = KINDS[kind]
+    tables = SLOW_TABLE + ("" if kind == "primary key" else "; ALTER TABLE t ADD PRIMARY KEY (id)")
+    db.admin.run(tables)
     if "slow(" not in statement and "pause(" not in statement:
         db.admin.run("CREATE EVENT TRIGGER slow ON ddl_command_end EXECUTE FUNCTION pause_ddl()")
-    before, session = schema(db), limited(db)
+    before, session = (dump(db, "public"), rows(db, "t")), limited(db)
 
     with Traffic(db, WRITE_T, clients=2) as traffic:
         with raises(*DDL_BLOCKING) as caught:
@@ -100,14 +72,29 @@ def test_each_kind_is_rolled_back_and_its_hint_works(db, kind):
         assert error.message_primary.startswith(
             'canceling migration because it held up traffic on table "public.t" for ')
         assert error.message_detail.startswith("2 connections waited for it")
-        assert advice in error.message_hint
-        assert schema(db) == before and events(db) == [("ddl blocking", "public.t")]
+        assert (dump(db, "public"), rows(db, "t")) == before
+        assert events(db) == [("ddl blocking", "public.t")]
 
         db.admin.run("UPDATE gate SET closed = false")
-        for step in online_way or statements_in(error.message_hint):
+        for step in statement.split("; ")[:-1] + statements_in(error.message_hint):
             session.run(step)
-    assert schema(db) != before
     assert events(db) == [("ddl blocking", "public.t")]  # So no step drew an early warning.
+
+    plain = create_tables(make_db())
+    plain.admin.run(f"{tables}; UPDATE gate SET closed = false; {statement}")
+    assert (dump(db, "public"), rows(db, "t")) == (dump(plain, "public"), rows(plain, "t"))
+
+
+def test_a_repeated_error_gives_all_of_the_sql_or_none(db):
+    db.admin.run(SLOW_TABLE)
+    for length, repeated in (600, 2), (5000, 0):
+        statement, hints = f"ALTER TABLE t ADD CHECK (slow(n)::text <> '{'x' * length}')", []
+        for _ in range(2):
+            with Traffic(db, WRITE_T), raises(*DDL_BLOCKING) as caught:
+                limited(db).run(statement)
+            hints.append(caught.value.diag.message_hint)
+        assert [len(statements_in(hint)) for hint in hints] == [2, repeated]
+        assert "x" * length in hints[0] and hints[0].startswith(hints[1])
 
 
 def test_with_nobody_waiting_a_long_rewrite_completes(db):
