@@ -5,6 +5,12 @@
 -- This part covers every member of the extension, so it comes after those that add one.
 --
 
+-- GRANT ON ALL TABLES fails if the grantor has no privilege at all on one of them, and otherwise
+-- opens them all.  So this table is readable, and row security hides its rows.
+ALTER TABLE coord_ddl_job_errors ENABLE ROW LEVEL SECURITY;
+GRANT SELECT ON coord_ddl_job_errors TO PUBLIC;
+GRANT TRUNCATE ON coord_ddl_job_errors TO pg_database_owner;
+
 -- An UPDATE does not wait for the transactions that have checked a lease.
 CREATE FUNCTION coord_lease_kept() RETURNS trigger
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$

@@ -88,7 +88,8 @@ check_writable(Relation table)
 
 	if (table->rd_rules != NULL)
 		refuse(table, "it has a rule");
-	if (table->rd_rel->relrowsecurity &&
+	/* Our unlogged table has row security of our own, to hide it from SQL. */
+	if (table->rd_rel->relrowsecurity && RelationIsPermanent(table) &&
 		check_enable_rls(RelationGetRelid(table), InvalidOid, true) ==
 			RLS_ENABLED)
 		refuse(table, "it has row-level security");

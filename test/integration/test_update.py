@@ -175,7 +175,6 @@ def test_stored_jobs_are_finished_after_the_update(old_server, install_files):
         owner.run(doomed)
     with pytest.raises(psycopg.Error, match="division by zero|is violated"):
         owner.run("CALL coord_ddl_finish()")
-    owner.run("DELETE FROM t WHERE n = 0")
     owner.run("CREATE INDEX c ON t (n)")
     owner.run("ALTER TABLE t ADD CONSTRAINT d FOREIGN KEY (n) REFERENCES parent")
     stored = [("a", "index", "failed"), ("b", "constraint", "failed"),
@@ -187,6 +186,9 @@ def test_stored_jobs_are_finished_after_the_update(old_server, install_files):
     update(db)
     owner = db.connect(role)
     assert owner.all(jobs) == stored
+    with pytest.raises(psycopg.Error, match="division by zero|is violated"):
+        owner.run("CALL coord_ddl_finish()")
+    owner.run("DELETE FROM t WHERE n = 0")
     owner.run("CALL coord_ddl_finish()")
     assert owner.all(jobs) == []
     assert owner.all("""

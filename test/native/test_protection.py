@@ -59,3 +59,12 @@ def test_a_plain_owners_hold_limit_spares_superusers(db, roles):
 def test_it_cannot_be_moved_where_no_dump_could_be_restored(db):
     with raises("0A000"):
         db.admin.run("ALTER EXTENSION dbcoord SET SCHEMA pg_catalog")
+
+
+def test_anyone_can_grant_on_all_tables_and_that_shows_no_jobs_error(db, roles):
+    db.admin.run("INSERT INTO coord_ddl_job_errors VALUES (gen_random_uuid(), 'secret')")
+    reader = db.role("IN ROLE pg_read_all_data")
+    for grantor in db.admin, *map(db.connect, roles):
+        grantor.run(f"GRANT SELECT ON ALL TABLES IN SCHEMA public TO {reader}")
+    assert db.connect(reader).all("TABLE coord_ddl_job_errors") == []
+    assert "secret" not in db.server.run("pg_dump", dbname=db.name, role=reader)
