@@ -20,7 +20,7 @@
 #include "utils/fmgroids.h"
 
 #include "lease/store.h"
-#include "lease/token.h"
+#include "server/token.h"
 #include "server/latest.h"
 #include "server/rowlock.h"
 #include "server/write.h"

@@ -111,8 +111,7 @@ def test_an_error_shows_only_to_those_who_may_read_the_table(db, owner):
             ("failed", None, None)]
         assert "hunter2" not in str([boot(db, role), session.all("TABLE coord_ddl_job_store"),
                                      session.all("TABLE coord_events")])
-        with raises("42501"):
-            session.run("TABLE coord_ddl_job_errors")
+        assert session.all("TABLE coord_ddl_job_errors") == []
     assert "hunter2" not in db.server.run("pg_dump", "--table=coord_*", dbname=db.name)
 
 

@@ -17,7 +17,7 @@
 #include "storage/bufmgr.h"
 #include "utils/rel.h"
 
-#include "lease/token.h"
+#include "server/token.h"
 
 #if PG_VERSION_NUM >= 160000
 #define sequence_record(sequence) ((xl_seq_rec){(sequence)->rd_locator})
