@@ -12,6 +12,7 @@
 #include "access/xact.h"
 #include "miscadmin.h"
 #include "tcop/pquery.h"
+#include "utils/guc.h"
 #include "utils/lsyscache.h"
 #include "utils/snapmgr.h"
 
@@ -184,6 +185,7 @@ hold_trial(void *arg)
 	Trial *trial = &online->trial;
 	MemoryContext context;
 	List *matched = NIL;
+	int level = NewGUCNestLevel();
 	bool stands;
 	ListCell *cell;
 
@@ -198,7 +200,12 @@ hold_trial(void *arg)
 			index_set_state(((Ahead *) lfirst(cell))->index, INDEX_DEAD);
 	}
 
-	if (!trial_run(trial))
+	/* The client has had the statement's notices from the first trial. */
+	if (online->aheads != NIL && client_min_messages < WARNING)
+		setting_override("client_min_messages", "warning");
+	stands = trial_run(trial);
+	AtEOXact_GUC(true, level);
+	if (!stands)
 	{
 		online->verdict = VERDICT_AGAIN;
 		return false;

@@ -4,7 +4,7 @@
  *
  * Any error can quote a row.  The store must be readable by all, or it would fail
  * their dumps, so it has only the SQLSTATE.  The words are in a table of their own
- * that nobody may read and nothing copies, and show to those who may read the
+ * that row security closes and nothing copies, and show to those who may read the
  * job's table.
  */
 #include "postgres.h"

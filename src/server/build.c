@@ -446,6 +446,7 @@ index_remove(Oid id)
 void
 index_substitute(Oid built, Oid unbuilt, IndexState state)
 {
+	LockRelationOid(IndexGetRelation(built, false), ShareUpdateExclusiveLock);
 	index_concurrently_swap(built, unbuilt, psprintf("dbcoord_%u", unbuilt));
 	CommandCounterIncrement();
 	index_set_state(built, state);

@@ -1,0 +1,55 @@
+"""Indexes that are built under writers, VACUUM and old snapshots agree with their table.
+
+BUILD_ROUNDS sets how many are built.
+"""
+
+import os
+import random
+
+import pytest
+
+from guards import RELEASE
+from online_ddl import BLOCK, migrator, wait_done
+from pacing import Traffic
+
+ROUNDS = int(os.environ.get("BUILD_ROUNDS", 6))
+WRITE = """
+    UPDATE t SET n = random() * 50 WHERE id = (SELECT random() * 2000)::int;
+    UPDATE t SET other = other + 1 WHERE id = (SELECT random() * 2000)::int;
+    DELETE FROM t WHERE id = (SELECT random() * 2000)::int;
+    INSERT INTO t VALUES (random() * 2000, random() * 50, 0) ON CONFLICT DO NOTHING"""
+READ = "SELECT id, n, other FROM t WHERE n >= 0 ORDER BY n, id"
+WAYS = ["{}", f"{BLOCK}; {{}}", "DO $$BEGIN {}; END$$",
+        "BEGIN ISOLATION LEVEL REPEATABLE READ; TABLE spare; {}; COMMIT"]
+
+
+def read(session, by_index):
+    session.run(f"SET LOCAL enable_seqscan = {not by_index}; SET LOCAL enable_bitmapscan = off;"
+                f" SET LOCAL enable_indexscan = {by_index}")
+    return session.all(READ)
+
+
+@pytest.mark.timeout(0 if "BUILD_ROUNDS" in os.environ else 300)
+def test_every_snapshot_reads_the_same_by_index(db):
+    db.admin.run("""
+        CREATE TABLE spare (); CREATE TABLE t (id int PRIMARY KEY, n int, other int)
+            WITH (fillfactor = 50);
+        INSERT INTO t SELECT id, id % 50, 0 FROM generate_series(1, 2000) id""")
+    reader, used = db.connect(), 0
+    with Traffic(db, WRITE) as traffic, Traffic(db, "VACUUM (SKIP_LOCKED) t"):
+        for number in range(ROUNDS):
+            migration, is_old = migrator(db), number % 3 == 1
+            reader.run("BEGIN ISOLATION LEVEL REPEATABLE READ" + "; SELECT 1" * is_old)
+            traffic.flows()
+            unique = "UNIQUE" * (number % 4 != 1 and random.random() < 0.5)
+            migration.run(WAYS[number % 4].format(f"CREATE {unique} INDEX i ON t (n, id)"))
+            migration.run(RELEASE)
+            traffic.flows()
+
+            assert read(reader, by_index=False) == read(reader, by_index=True)
+            used += "using i " in str(reader.all(f"EXPLAIN {READ}"))
+            reader.run("COMMIT")
+            wait_done(db, "i")
+            migration.run("DROP INDEX i")
+            migration.close()
+    assert used > 0
