@@ -91,3 +91,85 @@ BEGIN
            ' pass --no-pacing.');
 END $$;
 COMMENT ON FUNCTION coord_run_report IS 'for dbcoord-run: what to say of its command';
+
+-- Have new connections join the check, or with NULL no longer.  The library is named twice, to tell
+-- our setting from the user's own, which stays.
+CREATE FUNCTION coord_run_preload(run text) RETURNS boolean
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    whose text;
+    libraries text;
+BEGIN
+    IF NOT current_setting('track_counts')::boolean THEN
+        RAISE object_not_in_prerequisite_state USING MESSAGE = 'the check needs track_counts on';
+    END IF;
+    SELECT CASE WHEN owned THEN '' ELSE 'ROLE SESSION_USER IN ' END || format('DATABASE %I', datname),
+           (SELECT item FROM pg_db_role_setting, unnest(setconfig) item
+            WHERE setdatabase = d.oid AND item ^@ 'local_preload_libraries='
+              AND setrole = CASE WHEN owned THEN 0 ELSE quote_ident(SESSION_USER)::regrole::oid END)
+    INTO whose, libraries
+    FROM pg_database d, pg_has_role(datdba, 'USAGE') owned WHERE datname = current_database();
+
+    IF run IS NULL THEN
+        EXECUTE format('ALTER %s RESET dbcoord.run', whose);
+        IF libraries = 'local_preload_libraries=dbcoord, dbcoord' THEN
+            EXECUTE format('ALTER %s RESET local_preload_libraries', whose);
+        END IF;
+    ELSE
+        EXECUTE format('ALTER %s SET dbcoord.run = %L', whose, run);
+        IF libraries IS NULL THEN
+            EXECUTE format('ALTER %s SET local_preload_libraries = dbcoord, dbcoord', whose);
+        END IF;
+    END IF;
+    RETURN true;
+END $$;
+COMMENT ON FUNCTION coord_run_preload IS 'for dbcoord-run: let new connections join a check';
+
+CREATE FUNCTION coord_run_check(log text, OUT status integer, OUT words text, OUT report text)
+LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+WITH lines AS (
+    SELECT text::json AS line, min(place) AS place, count(*) AS times
+    FROM string_to_table(log, E'\n') WITH ORDINALITY AS l (text, place)
+    WHERE text <> '' GROUP BY text
+), hazards AS (
+    SELECT line, row_number() OVER (ORDER BY place) AS number, h.*
+    FROM lines, json_to_record(line) AS h (statement text, "table" text, lock text, work text,
+                                           advice text, online_sql text[], accepted boolean)
+    WHERE work IS NOT NULL
+), found AS (
+    SELECT count(*) FILTER (WHERE NOT accepted) AS open, count(*) FILTER (WHERE accepted) AS accepted,
+           string_agg(concat_ws(E'\n\n',
+               format('%s %s: blocks %s %s (%s) while it %s',
+                      CASE WHEN accepted THEN 'Accepted hazard' ELSE 'Hazard' END, number,
+                      CASE lock WHEN 'AccessExclusiveLock' THEN 'reads and writes of'
+                                ELSE 'writes to' END, "table", lock, work),
+               regexp_replace(btrim(statement, E' \t\r\n;') || ';', '^', '    ', 'gn'),
+               rtrim(regexp_replace(advice, '(.{1,94})(\s+|$)', E'  \\1\n', 'g'), E'\n'),
+               E'  Instead, run each of these in a transaction of its own:\n\n'
+               || regexp_replace(array_to_string(online_sql, E';\n') || ';', '^', '    ', 'gn')),
+               E'\n\n' ORDER BY number) AS listing,
+           COALESCE(E'[\n' || string_agg(line::text, E',\n' ORDER BY number) || E'\n]\n', E'[]\n')
+               AS array
+    FROM hazards
+), seen AS (
+    SELECT COALESCE(sum(times) FILTER (WHERE line->>'ddl' IS NOT NULL), 0) AS statements,
+           NULLIF(concat_ws(E'\n', string_agg(DISTINCT line->>'blind', E'\n'),
+               'DDL went unseen, as ' || string_agg(DISTINCT 'role ' || (line->>'role')
+                   || ', application ' || (line->'application')::text, '; ')
+               || E'.\nA connection is seen if it begins after the check, so do without a pooler.'
+                  '\nIf its driver ignores PGOPTIONS, run the check as the database''s owner.',
+               CASE WHEN count(line->>'joined') = 0
+                    THEN format('No connection of the command was seen in database "%s".',
+                                current_database()) END), '') AS blind
+    FROM lines
+)
+SELECT CASE WHEN open > 0 THEN 65 WHEN blind IS NOT NULL THEN 69 ELSE 0 END,
+       concat(E'the check has found:\n\n' || listing || E'\n\ndbcoord-run: ',
+              E'the check is incomplete:\n' || blind || E'\ndbcoord-run: ',
+              format('%s %s and %s accepted, after %s DDL %s', open,
+                     CASE open WHEN 1 THEN 'hazard' ELSE 'hazards' END, accepted, statements,
+                     CASE statements WHEN 1 THEN 'statement' ELSE 'statements' END)),
+       found.array
+FROM found, seen
+$$;
+COMMENT ON FUNCTION coord_run_check IS 'for dbcoord-run: the result of a check';

@@ -1,6 +1,6 @@
 /*
  * hazard.h
- *	  The early warning: statements that would stall a big, busy table.
+ *	  The check and the early warning: what would stall a big, busy table.
  */
 #ifndef DBCOORD_DDL_HAZARD_H
 #define DBCOORD_DDL_HAZARD_H
@@ -10,10 +10,10 @@
 #include "plan/advice.h"
 #include "plan/statement.h"
 
-/* These give NIL where there is nothing to look at afterwards. */
-extern List *hazard_before_statement(const UtilityCall *call,
-									 const Statement *statement);
-extern List *hazard_before_query(const QueryDesc *query);
-extern void hazard_after(List *baselines, Subject *subject, const char *why);
+extern List *hazard_before_statement(const Node *node, Statement statement);
+extern void hazard_after_statement(List *baselines, Subject *subject,
+								   const char *why);
+extern void hazard_after_query(const QueryDesc *query, Subject *subject);
+extern void hazard_of_job(Oid table, const char *definition);
 
 #endif /* DBCOORD_DDL_HAZARD_H */

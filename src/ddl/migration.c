@@ -103,7 +103,7 @@ run_utility(void *arg)
 	settle_statement(node, &statement);
 
 	advice_prepare(&running->subject);
-	baselines = hazard_before_statement(call, &statement);
+	baselines = hazard_before_statement(node, statement);
 	if (pacing_is_on() && statement.treatment == TREAT_PACED)
 		online = run_paced(call, &statement, &running->why);
 	else if (pacing_is_on() && statement.treatment == TREAT_CONCURRENT)
@@ -111,7 +111,7 @@ run_utility(void *arg)
 	else
 		utility_run(call);
 	if (!online)
-		hazard_after(baselines, &running->subject, running->why);
+		hazard_after_statement(baselines, &running->subject, running->why);
 }
 
 static uint64
@@ -130,7 +130,8 @@ hash_text(const char *source, const PlannedStmt *statement)
 void
 migration_utility(const UtilityCall *call)
 {
-	Running running = {{call->statement, call->query, call->params},
+	Running running = {{call->statement, call->query, call->params,
+						config_check == CHECK_STOCK},
 					   NULL,
 					   call};
 
@@ -154,26 +155,28 @@ migration_query(void (*run)(const void *arg), const void *arg,
 				const QueryDesc *query)
 {
 	const PlannedStmt *plan = query->plannedstmt;
-	Running running = {{plan, query->sourceText, query->params}, run, arg};
+	Running running = {{plan, query->sourceText, query->params,
+						config_check == CHECK_STOCK},
+					   run,
+					   arg};
 	int target = first_result_relation(plan);
-	List *baselines;
 
 	if (is_part_of_another())
 	{
 		run(arg);
+		hazard_after_query(query, NULL);
 		return;
 	}
 
 	if (target > 0)
 		watch_suspect(NULL, rt_fetch(target, plan->rtable)->relid);
 	advice_prepare(&running.subject);
-	baselines = hazard_before_query(query);
 	watch_statement(&(Watched){run_query, advise, &running,
 							   query->already_executed
 								   ? 0
 								   : hash_text(query->sourceText, plan),
 							   target > 0});
-	hazard_after(baselines, &running.subject, NULL);
+	hazard_after_query(query, &running.subject);
 }
 
 /* For when this connection may have jobs. */

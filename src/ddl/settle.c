@@ -17,6 +17,7 @@
 #include "utils/snapmgr.h"
 
 #include "base/compat.h"
+#include "ddl/hazard.h"
 #include "ddl/settle.h"
 #include "job/await.h"
 #include "job/failure.h"
@@ -81,7 +82,11 @@ finish_now(Job *job)
 
 	LockRelationOid(job->relid, ShareLock);
 	if (job_find(job) != OBJECT_FINISHED && OidIsValid(job->found))
+	{
 		job->kind->finish_now(job);
+		if (job_is_in_transaction(job) && job->kind != &retired_index_job)
+			hazard_of_job(job->relid, job->definition);
+	}
 	if (job_find(job) == OBJECT_FINISHED)
 		job_end(store, job);
 	table_close(store, NoLock);

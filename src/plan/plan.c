@@ -48,6 +48,7 @@
 #include "server/relation.h"
 #include "server/verify.h"
 #include "state/config.h"
+#include "state/runlog.h"
 
 #define WRITING_MODES (LOCKBIT_ON(RowShareLock) | LOCKBIT_ON(RowExclusiveLock))
 
@@ -172,6 +173,9 @@ is_big(List *tables)
 {
 	int64 size = 0;
 
+	if (config_check != CHECK_NONE)
+		return !runlog_is_new(linitial_oid(tables)) ||
+			   runlog_is_filled(linitial_oid(tables));
 	for (int i = 0;
 		 size < config_online_ddl_min_size && i < list_length(tables); i++)
 		size += relation_size(list_nth_oid(tables, i));

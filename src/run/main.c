@@ -27,10 +27,14 @@ static const char help[] =
 	"Usage:\n"
 	"  dbcoord-run [OPTION]... --guard NAME [--] COMMAND [ARGUMENT]...\n"
 	"  dbcoord-run [OPTION]... --lock SCOPE:ID [--] COMMAND [ARGUMENT]...\n"
+	"  dbcoord-run [OPTION]... --check[=stock] [--] COMMAND [ARGUMENT]...\n"
 	"\n"
 	"Options:\n"
 	"  -g, --guard=NAME       take this migration guard, and protect the command's DDL\n"
 	"  -l, --lock=SCOPE:ID    take this lock\n"
+	"      --check[=stock]    in CI: fail if the command's migrations would stall\n"
+	"                         production, which has dbcoord or is a stock server\n"
+	"      --report=FILE      also write the check's hazards there, as JSON\n"
 	"  -s, --shared           take the lock in shared mode\n"
 	"  -p, --permits=N        take one of the lock's N permits instead\n"
 	"  -e, --every=INTERVAL   run only if nobody has in this period, such as '1 day'\n"
@@ -50,6 +54,7 @@ static const char help[] =
 	"The exit status is the command's, or 128 plus the signal that killed it, or:\n"
 	"    0  with --every, another has this period\n"
 	"   64  the arguments are wrong\n"
+	"   65  the check has found hazards\n"
 	"   69  the database cannot be used, the lock was lost, a job failed,\n"
 	"       or the command's DDL was out of reach\n"
 	"   71  a system call failed\n"
@@ -101,6 +106,8 @@ parse_options(int argc, char **argv)
 		{"pace-ddl", no_argument, NULL, 'P'},
 		{"online-ddl", no_argument, NULL, 'O'},
 		{"no-pacing", no_argument, NULL, 'N'},
+		{"check", optional_argument, NULL, 'C'},
+		{"report", required_argument, NULL, 'R'},
 		{"heartbeat", required_argument, NULL, 'B'},
 		{"quiet", no_argument, NULL, 'q'},
 		{"version", no_argument, NULL, 'V'},
@@ -109,6 +116,7 @@ parse_options(int argc, char **argv)
 	};
 	Options options = {.timeout_ms = NO_TIMEOUT,
 					   .heartbeat_ms = DEFAULT_HEARTBEAT_MS};
+	const char *report_path = NULL;
 	int nlocks = 0;
 	int nwithin = 0;
 	int c;
@@ -159,6 +167,14 @@ parse_options(int argc, char **argv)
 			case 'O':
 				options.ddl_setting = "dbcoord.online_ddl";
 				break;
+			case 'C':
+				if (optarg && strcmp(optarg, "stock") != 0)
+					usage_error("--check takes no value, or \"stock\"");
+				options.check = optarg ? 2 : 1;
+				break;
+			case 'R':
+				report_path = optarg;
+				break;
 			case 'N':
 				options.no_pacing = true;
 				break;
@@ -181,12 +197,21 @@ parse_options(int argc, char **argv)
 		}
 	}
 
-	if (nlocks != 1)
+	/* Two checks of one database would take each other's connections. */
+	if (options.check && nlocks == 0)
+	{
+		options.guard = true;
+		options.name = "dbcoord-run --check";
+	}
+	else if (nlocks != 1)
 		usage_error("exactly one --guard or --lock is required");
 	if (options.guard &&
 		(options.shared || nwithin > 0 || options.permits || options.every))
 		usage_error(
 			"--shared, --within, --permits and --every go with --lock only");
+	if ((options.check && !options.guard) || (report_path && !options.check))
+		usage_error(
+			"--report goes with --check only, and --check not with --lock");
 	if (options.no_pacing && options.ddl_setting)
 		usage_error("--no-pacing contradicts --pace-ddl and --online-ddl");
 	if (options.permits && options.shared)
@@ -199,6 +224,8 @@ parse_options(int argc, char **argv)
 	if (optind == argc)
 		usage_error("no command was given");
 	options.command = argv + optind;
+	if (report_path && !(options.report = fopen(report_path, "we")))
+		err(EX_USAGE, "could not write \"%s\"", report_path);
 	return options;
 }
 
@@ -219,10 +246,11 @@ reserve_standard_descriptors(void)
 int
 main(int argc, char **argv)
 {
-	Options options = parse_options(argc, argv);
+	Options options;
 	int status;
 
 	reserve_standard_descriptors();
+	options = parse_options(argc, argv);
 	exit_on_signals();
 
 	session_open(&options);

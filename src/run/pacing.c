@@ -4,12 +4,14 @@
  *
  * They travel in PGOPTIONS.  local_preload_libraries needs no privilege, and
  * finds the library through the link that is installed in $libdir/plugins.  One
- * of them names a log on the server, which we open with the lock.
+ * of them names a log on the server, which we open with the lock.  For a check,
+ * the database hands that setting to every connection, whatever its driver.
  */
 #include <ctype.h>
 #include <err.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sysexits.h>
 
 #include "run.h"
 
@@ -38,12 +40,18 @@ is_given(const Options *options)
 void
 pacing_begin(const Options *options)
 {
-	if (edition != EXTENSION || !is_wanted(options))
+	if (options->check && (edition != EXTENSION || pooled))
+		errx(
+			EX_UNAVAILABLE,
+			"--check needs a direct connection to a database with the extension, at 1.2 or later");
+	if (edition != EXTENSION || !(is_wanted(options) || options->check))
 		return;
-	send_query(NULL,
-			   "SELECT %s.coord_run_open(0, 0),"
-			   " pg_advisory%s_lock_shared(1684169586, 1)",
-			   schema, pooled ? "_xact" : "");
+	send_query(
+		NULL,
+		"SELECT run, pg_advisory%2$s_lock_shared(1684169586, 1),"
+		" %3$d > 0 AND %1$s.coord_run_preload(run) FROM %1$s.coord_run_open(%3$d,"
+		" (SELECT (max(oid)::bigint + 1)::oid FROM pg_class)) AS run",
+		schema, pooled ? "_xact" : "", options->check);
 	opened = checked(options, await_answer(options));
 }
 
@@ -94,10 +102,16 @@ pacing_end(const Options *options, int *status)
 
 	if (!opened)
 		return true;
-	send_query(NULL,
-			   "SELECT * FROM %1$s.coord_run_report(%1$s.coord_run_close(),"
-			   " '%2$d', '%3$d', '%4$d')",
-			   schema, *status != EXIT_SUCCESS, is_given(options), pooled);
+	if (options->check)
+		send_query(
+			NULL,
+			"SELECT *, %1$s.coord_run_preload(NULL) FROM %1$s.coord_run_check(%1$s.coord_run_close())",
+			schema);
+	else
+		send_query(NULL,
+				   "SELECT * FROM %1$s.coord_run_report(%1$s.coord_run_close(),"
+				   " '%2$d', '%3$d', '%4$d')",
+				   schema, *status != EXIT_SUCCESS, is_given(options), pooled);
 	result = connection_await(SILENCE_BEATS * options->heartbeat_ms);
 	if (result && !succeeded(result))
 		report(result);
@@ -106,6 +120,12 @@ pacing_end(const Options *options, int *status)
 
 	if (*PQgetvalue(result, 0, 1))
 		warnx("%s", PQgetvalue(result, 0, 1));
+	if (options->report)
+	{
+		must(fputs(PQgetvalue(result, 0, 2), options->report),
+			 "writing the report");
+		must(fclose(options->report), "writing the report");
+	}
 	if (*status == EXIT_SUCCESS)
 		*status = atoi(PQgetvalue(result, 0, 0));
 	PQclear(result);

@@ -11,6 +11,7 @@
 #include <signal.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <stdio.h>
 
 #include <libpq-fe.h>
 
@@ -43,6 +44,8 @@ typedef struct Options
 	bool quiet;
 	const char *ddl_setting; /* to turn on for the command, or NULL */
 	bool no_pacing;
+	int check; /* 0, or as in the server: 1, and 2 for stock */
+	FILE *report;
 	char **command;
 } Options;
 

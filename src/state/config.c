@@ -30,6 +30,7 @@ int config_online_ddl = ONLINE_DDL_AUTO;
 int config_online_ddl_min_size = 8192;
 bool config_ddl_background = false;
 char *config_guard_name = "";
+int config_check = CHECK_NONE;
 int config_log_groups;
 int64 config_held_guard;
 
@@ -54,14 +55,17 @@ config_guard(void)
 static bool
 auto_applies(void)
 {
-	return config_online_ddl == ONLINE_DDL_AUTO && config_pace_ddl &&
-		   (config_held_guard != 0 || config_guard_name[0] != '\0');
+	return config_online_ddl == ONLINE_DDL_AUTO &&
+		   (config_check == CHECK_DBCOORD ||
+			(config_pace_ddl &&
+			 (config_held_guard != 0 || config_guard_name[0] != '\0')));
 }
 
 bool
 ddl_goes_online(void)
 {
-	return config_online_ddl == ONLINE_DDL_ON || auto_applies();
+	return config_check != CHECK_STOCK &&
+		   (config_online_ddl == ONLINE_DDL_ON || auto_applies());
 }
 
 /* The stall at which a migration is rolled back. */

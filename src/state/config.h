@@ -15,6 +15,14 @@ typedef enum OnlineDdl
 	ONLINE_DDL_ON
 } OnlineDdl;
 
+/* What dbcoord-run --check judges this connection's statements for. */
+typedef enum Check
+{
+	CHECK_NONE,
+	CHECK_DBCOORD,
+	CHECK_STOCK
+} Check;
+
 /* The words of dbcoord.log_events. */
 typedef enum LogGroup
 {
@@ -35,6 +43,7 @@ extern int config_online_ddl;		   /* an OnlineDdl */
 extern int config_online_ddl_min_size; /* kB */
 extern bool config_ddl_background;
 extern char *config_guard_name;
+extern int config_check;	  /* a Check */
 extern int config_log_groups; /* LogGroups */
 
 extern bool config_defined;
@@ -58,7 +67,8 @@ config_require(void)
 static inline bool
 pacing_is_on(void)
 {
-	return config_pace_ddl || config_online_ddl > ONLINE_DDL_OFF;
+	return config_pace_ddl || config_online_ddl > ONLINE_DDL_OFF ||
+		   config_check != CHECK_NONE;
 }
 
 #endif /* DBCOORD_CONFIG_H */

@@ -4,7 +4,7 @@
  *
  * A run has a file, with a JSON object on each line, which no rollback undoes.
  * dbcoord-run's backend makes it, reads it and removes it.  The command's backends
- * find its name in dbcoord.run: the database, the mode, the first OID of a new
+ * find its name in dbcoord.run: the database, the Check, the first OID of a new
  * relation, and a random number.  coord_run_report makes sense of the lines.
  *
  * Locking: none.  Each line is appended by one write.
@@ -21,6 +21,7 @@
 #include "storage/ipc.h"
 #include "utils/builtins.h"
 #include "utils/json.h"
+#include "utils/memutils.h"
 
 #include "base/args.h"
 #include "base/compat.h"
@@ -31,8 +32,14 @@
 #define TEMPORARY "base/pgsql_tmp"
 #define DIRECTORY TEMPORARY "/pgsql_tmp_dbcoord"
 
-static char joined[NAMEDATALEN]; /* the run that this backend is part of */
-static char own_path[MAXPGPATH]; /* of the run that it has opened */
+/* The run that this backend is part of: */
+static char joined[NAMEDATALEN];
+static Oid home;
+static Oid first_new;
+static List *filled;
+
+/* The run that it has opened: */
+static char own_path[MAXPGPATH];
 
 char *
 json_string(const char *text)
@@ -62,22 +69,62 @@ append(const char *name, const char *object)
 	return written;
 }
 
-bool
-runlog_write(const char *object)
+/* A check that has lost a line must not pass.  One that has ended needs none. */
+void
+runlog_must_write(const char *object)
 {
-	return joined[0] != '\0' && append(joined, object);
+	if (!append(joined, object) && errno != ENOENT)
+		ereport(ERROR, errcode_for_file_access(),
+				errmsg("could not write to the log of dbcoord-run: %m"));
 }
 
 /* The assign hook of dbcoord.run.  The name of a run that has ended does nothing. */
 void
 runlog_join(const char *name, void *extra)
 {
+	int check;
+
 	joined[0] = '\0';
-	if (MyBackendType == B_BACKEND && name[0] != '\0' &&
+	config_check = CHECK_NONE;
+	if (MyBackendType == B_BACKEND &&
 		name[strspn(name, "0123456789-")] == '\0' &&
+		sscanf(name, "%u-%d-%u", &home, &check, &first_new) == 3 && /* NOLINT */
 		strcmp(application_name, "dbcoord-run") != 0 &&
-		append(name, "{\"joined\": true}"))
+		append(name, runlog_is_home() ? "{\"joined\": true}" : "{}"))
+	{
 		strlcpy(joined, name, sizeof(joined));
+		config_check = check;
+	}
+}
+
+bool
+runlog_is_home(void)
+{
+	return home == MyDatabaseId;
+}
+
+/* Has the checked command made it?  Once OIDs have wrapped around, we say no. */
+bool
+runlog_is_new(Oid relid)
+{
+	return config_check != CHECK_NONE && relid >= first_new;
+}
+
+/* Is it new, but has its rows from a table that may be big? */
+bool
+runlog_is_filled(Oid relid)
+{
+	return list_member_oid(filled, relid);
+}
+
+void
+runlog_note_filled(Oid relid)
+{
+	MemoryContext context = MemoryContextSwitchTo(TopMemoryContext);
+
+	if (runlog_is_new(relid))
+		filled = list_append_unique_oid(filled, relid);
+	MemoryContextSwitchTo(context);
 }
 
 /* Some tools print no error, so dbcoord-run prints those that we have caused. */
@@ -89,10 +136,11 @@ runlog_note_error(const ErrorData *error)
 	if (error->constraint_name != NULL
 			? strncmp(error->constraint_name, "coord_ddl", 9) == 0
 			: error->sqlerrcode == ERRCODE_LOCK_NOT_AVAILABLE)
-		(void) runlog_write(
-			psprintf("{\"error\": %s, \"detail\": %s, \"hint\": %s}",
-					 json_string(error->message), json_string(error->detail),
-					 json_string(error->hint)));
+		(void) append(joined,
+					  psprintf("{\"error\": %s, \"detail\": %s, \"hint\": %s}",
+							   json_string(error->message),
+							   json_string(error->detail),
+							   json_string(error->hint)));
 }
 
 static void

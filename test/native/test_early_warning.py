@@ -32,15 +32,15 @@ HAZARDS = [
     "CREATE TABLE one PARTITION OF p FOR VALUES IN (1)",
     "ALTER DOMAIN amount ADD CHECK (VALUE > 0)",
     "ALTER TABLE t SET UNLOGGED", "CLUSTER t USING t_pkey", "VACUUM FULL t", "REINDEX INDEX t_pkey",
-    "REFRESH MATERIALIZED VIEW m"]
+    "REFRESH MATERIALIZED VIEW m", "LOCK t; TABLE other"]
 HARMLESS = [
     "ALTER TABLE t ADD m int DEFAULT 1", "ALTER TABLE t ADD m int REFERENCES other",
     "ALTER TABLE t ALTER note TYPE text", "ALTER TABLE t ADD CHECK (n > 0) NOT VALID",
     "ALTER TABLE t RENAME n TO m", "ALTER TABLE t DROP n", "TRUNCATE t", "DROP TABLE t",
-    "UPDATE t SET n = 1", "LOCK t; INSERT INTO t VALUES (1)", "LOCK t; TABLE other",
+    "UPDATE t SET n = 1", "LOCK t; INSERT INTO t VALUES (1)",
     "CREATE INDEX CONCURRENTLY ON t (n)", "VACUUM ANALYZE t",
     "CREATE TABLE n (id int); CREATE UNIQUE INDEX ON n (id); UPDATE n SET id = 1",
-    "CREATE TABLE n (id int REFERENCES t)"]
+    "CREATE TABLE n (id int REFERENCES t)", "LOCK t; UPDATE t SET n = 1 WHERE id = 1"]
 
 
 @pytest.mark.parametrize("online, expected", [
