@@ -47,9 +47,29 @@ groups:
             An index or constraint in {{ $labels.database }} could not be finished.
             See coord_ddl_jobs.
 
+      - alert: DbcoordDdlJobPaused
+        expr: dbcoord_ddl_jobs{state="paused"} > 0
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            Work on an index or constraint in {{ $labels.database }} is paused.
+            Resume it with coord_ddl_finish.
+
+      - alert: DbcoordDdlJobBlocked
+        expr: dbcoord_blocked_ddl_jobs > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            An index or constraint in {{ $labels.database }} waits for another transaction.
+            See coord_ddl_jobs and coord_blockers.
+
       # A job that keeps giving way goes back and forth between two states.
       - alert: DbcoordDdlJobOverdue
-        expr: max without (state) (dbcoord_oldest_ddl_job_seconds{state!="failed"}) > 3600
+        expr: max without (state) (dbcoord_oldest_ddl_job_seconds{state=~"pending|running"}) > 3600
         for: 5m
         labels:
           severity: warning

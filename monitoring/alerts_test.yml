@@ -2,7 +2,7 @@
 rule_files: [alerts.yml]
 
 tests:
-  - name: old holds, of which a guard and the lane may be older
+  - name: old holds, of which those of a guard and of a job may be older
     interval: 1m
     input_series:
       - series: dbcoord_oldest_hold_seconds{database="app", scope="account"}
@@ -69,7 +69,39 @@ tests:
             exp_annotations:
               summary: An index or constraint in app could not be finished. See coord_ddl_jobs.
 
-  - name: an old job that keeps giving way, a young one and a failed one
+  - name: a job that is paused and forgotten, and one that is resumed
+    interval: 1m
+    input_series:
+      - {series: 'dbcoord_ddl_jobs{database="app", state="paused"}', values: 1x35}
+      - {series: 'dbcoord_ddl_jobs{database="other", state="paused"}', values: 1x20 0x15}
+    alert_rule_test:
+      - {eval_time: 25m, alertname: DbcoordDdlJobPaused}
+      - {eval_time: 35m, alertname: DbcoordDdlJobFailed}
+      - eval_time: 35m
+        alertname: DbcoordDdlJobPaused
+        exp_alerts:
+          - exp_labels: {severity: warning, database: app, state: paused}
+            exp_annotations:
+              summary: >-
+                Work on an index or constraint in app is paused. Resume it with coord_ddl_finish.
+
+  - name: a job that is stuck behind a transaction, and jobs that wait now and then
+    interval: 1m
+    input_series:
+      - {series: 'dbcoord_blocked_ddl_jobs{database="app"}', values: 1x15}
+      - {series: 'dbcoord_blocked_ddl_jobs{database="other"}', values: 1x6 0 2x8}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: DbcoordDdlJobBlocked}
+      - eval_time: 12m
+        alertname: DbcoordDdlJobBlocked
+        exp_alerts:
+          - exp_labels: {severity: warning, database: app}
+            exp_annotations:
+              summary: >-
+                An index or constraint in app waits for another transaction.
+                See coord_ddl_jobs and coord_blockers.
+
+  - name: an old job that keeps giving way, a young one, a failed one and a paused one
     interval: 1m
     input_series:
       - series: dbcoord_oldest_ddl_job_seconds{database="app", state="pending"}
@@ -79,6 +111,8 @@ tests:
       - series: dbcoord_oldest_ddl_job_seconds{database="other", state="running"}
         values: 0+60x8
       - series: dbcoord_oldest_ddl_job_seconds{database="other", state="failed"}
+        values: 9000+60x8
+      - series: dbcoord_oldest_ddl_job_seconds{database="other", state="paused"}
         values: 9000+60x8
     alert_rule_test:
       - {eval_time: 6m, alertname: DbcoordDdlJobOverdue}

@@ -61,7 +61,7 @@ jobs:
         values: [scopes_used, scope_capacity, lock_budget_used, lock_budget]
         query: SELECT * FROM coord_stats_info
 
-  # Leases and the lane's jobs are rows of one database.  List each database
+  # Leases and DDL jobs are rows of one database.  List each database
   # that has leases or migrations.
   - name: dbcoord_leases
     interval: 15s
@@ -80,18 +80,23 @@ jobs:
           FROM coord_leases
           GROUP BY scope
 
-      # Not from coord_ddl_jobs, which a database with version 1.0 lacks.
       - name: dbcoord_ddl_jobs
-        help: Unfinished jobs of the lane by state.
-        allow_zero_rows: true
+        help: Unfinished jobs of online DDL by state.
         labels: [datname, state]
         values: [ddl_jobs, oldest_ddl_job_seconds]
         query: |
-          SELECT current_database()::text AS datname, m[2] AS state,
-                 max(m[3]::float8) FILTER (WHERE m[1] = 'ddl_jobs') AS ddl_jobs,
-                 max(m[3]::float8) FILTER (WHERE m[1] <> 'ddl_jobs')
+          SELECT current_database()::text AS datname, state, count(queued_at) AS ddl_jobs,
+                 coalesce(extract(epoch FROM clock_timestamp() - min(queued_at)), 0)
                      AS oldest_ddl_job_seconds
-          FROM regexp_matches(coord_metrics(),
-              '^dbcoord_(ddl_jobs|oldest_ddl_job_seconds)[{].*,state="([a-z]+)"[}] (.*)$',
-              'gn') AS m
+          FROM unnest('{pending,running,paused,failed}'::text[]) AS state
+          LEFT JOIN coord_ddl_jobs USING (state)
           GROUP BY state
+
+      - name: dbcoord_blocked_ddl_jobs
+        help: Jobs that wait for another transaction.
+        labels: [datname]
+        values: [blocked_ddl_jobs]
+        query: |
+          SELECT current_database()::text AS datname, count(*) AS blocked_ddl_jobs
+          FROM coord_ddl_jobs
+          WHERE cardinality(blocked_by) > 0

@@ -15,6 +15,8 @@ import yaml
 from cluster import free_port, private_directory, spawn
 from harness import Database, wait_until
 from installation import CHECKOUT
+from online_ddl import (BLOCK, GATE, TOO_LONG, create_tables, jobs, migrator, wait_behind,
+                        wait_failed)
 
 MONITORING = CHECKOUT / "monitoring"
 ODD_SCOPE = 'a "b" \\n \n; é'
@@ -53,34 +55,28 @@ def make_traffic(db, scope):
 
 
 def make_jobs(db):
-    """Leaves 1 job failed and 2 pending, which the guard keeps from the worker."""
-    session = db.connect()
-    session.run("CREATE TABLE t AS SELECT 0 AS n")
-    session.run("LOAD 'dbcoord'; SET dbcoord.online_ddl = on; SET dbcoord.online_ddl_min_size = 0")
-    session.run("ALTER TABLE t ADD CHECK (n > 0)")
-    wait_until(lambda: db.admin.one("SELECT state FROM coord_ddl_jobs") == "failed")
-    wait_until(lambda: not db.admin.all("SELECT FROM pg_stat_activity"
-                                        " WHERE backend_type = 'dbcoord lane'"
-                                        " AND datname = current_database()"))
-    session.run("SELECT coord_migrate_guard(); CREATE INDEX ON t (n); CREATE INDEX ON t (n)")
+    """Leaves 1 job failed, 1 paused, 1 running but blocked, and 2 pending behind that one."""
+    create_tables(db).admin.run(TOO_LONG)
+    session, gate = migrator(db), db.connect()
+    session.run(f"{BLOCK}; CREATE INDEX ON orders (note)")
+    wait_failed(db)
+    gate.run(GATE)
+    session.run(f"{BLOCK}; CREATE INDEX ON early (day gated_ops)")
+    db.admin.run("SELECT pg_cancel_backend(%s)", wait_behind(db, gate))
+    wait_until(lambda: [job.state for job in jobs(db)] == ["failed", "paused"])
+    session.run(BLOCK + "; CREATE INDEX ON late (day gated_ops)" * 3)
+    wait_behind(db, gate)
 
 
 def test_metrics_count_the_jobs_by_state(db):
     make_jobs(db)
     samples = metrics(db.admin)
     counts, ages = ([samples[series(name, database=db.name, state=state)]
-                     for state in ("running", "pending", "failed")]
+                     for state in ("pending", "running", "paused", "failed")]
                     for name in ("dbcoord_ddl_jobs", "dbcoord_oldest_ddl_job_seconds"))
-    assert counts == [0, 2, 1]
-    assert 0 == ages[0] < ages[1] < ages[2]
-
-
-def test_the_exporters_queries_run_on_version_1_0(make_db):
-    session = make_db(extension=False).admin
-    session.run("CREATE EXTENSION dbcoord VERSION '1.0'")
-    jobs = yaml.safe_load((MONITORING / "sql-exporter.yml").read_text())["jobs"]
-    for query in (query for job in jobs for query in job["queries"]):
-        assert session.all(query["query"]) or query["allow_zero_rows"]
+    assert counts == [2, 1, 1, 1]
+    assert 0 < max(ages[:2]) < ages[2] < ages[3]
+    assert samples[series("dbcoord_blocked_ddl_jobs", database=db.name)] == 1
 
 
 def test_metrics_agree_with_the_views(db):
@@ -144,7 +140,7 @@ def prometheus_for(db, role):
     exporter, prometheus = (f"127.0.0.1:{free_port()}" for _ in range(2))
     for name in "sql-exporter.yml", "prometheus.yml", "alerts.yml":
         text = (MONITORING / name).read_text().replace("127.0.0.1:9237", exporter)
-        text = text.replace("scrape_interval: 15s", "scrape_interval: 1s")
+        text = text.replace("scrape_interval: 15s", "scrape_interval: 500ms")
         text = text.replace("interval: 15s", "interval: 300ms").replace("///app", f"///{db.name}")
         (directory / name).write_text(text)
         (directory / name).chmod(0o644)
@@ -191,7 +187,7 @@ def test_prometheus_scrapes_the_exporter(make_server):
     role = db.role("IN ROLE pg_read_all_stats")
     with prometheus_for(db, role) as query:
         everything = '{__name__=~"dbcoord_.*"}'
-        wait_until(lambda: query("dbcoord_leases") and query("dbcoord_ddl_jobs"))
+        wait_until(lambda: query("dbcoord_leases") and query("dbcoord_blocked_ddl_jobs"))
         assert comparable(query(everything)) == comparable(metrics(db.admin))
 
         make_traffic(db, "account")
