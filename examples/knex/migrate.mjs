@@ -1,4 +1,3 @@
-import { setTimeout as sleep } from "node:timers/promises";
 import createKnex from "knex";
 
 let connections = 0;
@@ -19,7 +18,8 @@ const knex = createKnex({
 });
 
 try {
-  await knex.raw("SELECT coord.coord_migrate_guard()");
+  // Traffic passes a migration that waits for a table, so it may wait for a minute.
+  await knex.raw("SELECT coord.coord_migrate_guard(lock_timeout_ms => 60000)");
 
   // Knex's own lock is a row, which a killed replica leaves set. Freeing it is safe only
   // if every replica takes the guard, so leave these two lines out of the first such release.
@@ -31,10 +31,10 @@ try {
       await knex.migrate.latest();
       break;
     } catch (error) {
-      if (!["55P03", "40P01"].includes(error.code) || attempt === 3) throw error;
-      await sleep(500);
+      if (!["55P03", "40P01", "40001"].includes(error.code) || attempt === 3) throw error;
     }
   }
+  await knex.raw("SELECT coord.coord_migrate_release()"); // Waits for the indexes.
 } finally {
-  await knex.destroy(); // Releases the guard.
+  await knex.destroy(); // Frees the guard after an error.
 }

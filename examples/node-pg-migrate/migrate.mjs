@@ -1,4 +1,3 @@
-import { setTimeout as sleep } from "node:timers/promises";
 import { PG_MIGRATE_LOCK_ID, runner } from "node-pg-migrate";
 import pg from "pg";
 
@@ -6,7 +5,9 @@ const client = new pg.Client(process.env.DATABASE_URL);
 client.on("notice", (notice) => console.error(notice.message)); // Says who is migrating.
 await client.connect();
 try {
-  await client.query("SELECT coord.coord_migrate_guard(legacy_key => $1)", [PG_MIGRATE_LOCK_ID]);
+  // Traffic passes a migration that waits for a table, so it may wait for a minute.
+  await client.query("SELECT coord.coord_migrate_guard(lock_timeout_ms => 60000, legacy_key => $1)",
+    [PG_MIGRATE_LOCK_ID]);
   for (let attempt = 1; ; attempt++) {
     try {
       await runner({
@@ -18,11 +19,11 @@ try {
       });
       break;
     } catch (error) {
-      if (!["55P03", "40P01"].includes(error.code) || attempt === 3) throw error;
+      if (!["55P03", "40P01", "40001"].includes(error.code) || attempt === 3) throw error;
       await client.query("ROLLBACK");
-      await sleep(500);
     }
   }
+  await client.query("SELECT coord.coord_migrate_release()"); // Waits for the indexes.
 } finally {
-  await client.end(); // Releases the guard.
+  await client.end(); // Frees the guard after an error.
 }

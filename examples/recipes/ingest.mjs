@@ -24,7 +24,7 @@ async function migrate(directory) {
       if (!concurrent) await client.query(sql);
       await client.query("COMMIT");
     }
-    await client.query("SELECT coord_migrate_release()"); // The 60 s limit is back.
+    await client.query("SELECT coord_migrate_release()"); // Waits for the indexes.
     client.release();
   } catch (error) {
     client.release(true); // Closing the connection rolls back and releases the guard.

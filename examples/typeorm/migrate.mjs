@@ -1,4 +1,3 @@
-import { setTimeout as sleep } from "node:timers/promises";
 import { MigrationExecutor } from "typeorm";
 import dataSource from "./data-source.mjs";
 
@@ -11,16 +10,17 @@ try {
 
   const client = await runner.connect();
   client.on("notice", (notice) => console.error(notice.message)); // Says who is migrating.
-  await runner.query("SELECT coord.coord_migrate_guard()");
+  // Traffic passes a migration that waits for a table, so it may wait for a minute.
+  await runner.query("SELECT coord.coord_migrate_guard(lock_timeout_ms => 60000)");
   for (let attempt = 1; ; attempt++) {
     try {
       await executor.executePendingMigrations();
       break;
     } catch (error) {
-      if (!["55P03", "40P01"].includes(error.code) || attempt === 3) throw error;
-      await sleep(500);
+      if (!["55P03", "40P01", "40001"].includes(error.code) || attempt === 3) throw error;
     }
   }
+  await runner.query("SELECT coord.coord_migrate_release()"); // Waits for the indexes.
 } finally {
-  await dataSource.destroy(); // Releases the guard.
+  await dataSource.destroy(); // Frees the guard after an error.
 }

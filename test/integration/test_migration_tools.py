@@ -1,72 +1,35 @@
 """Replicas of real migration tools, as examples/ sets them up."""
 
 import shutil
-import sys
 import tempfile
 import zlib
 from pathlib import Path
-from typing import NamedTuple
 
 import pytest
 
-import programs
 from harness import raises, wait_until
+from migration_tools import (ACTIVERECORD, ALEMBIC, DBMATE, DJANGO, DRIZZLE, KNEX, NODE,
+                             OLD_ALEMBIC, OLD_DJANGO, TYPEORM, current_python, install, tools)
+from online_ddl import TOO_LONG, create_tables, queue, resume
 from programs import Program, guard_waiters, indexes, old_snapshot, record_ddl, stalled_build
 
-server, start = programs.server, programs.start
-REPLICAS = 4
-ROLE_TIMEOUT = 2  # Seconds.
-
-
-class Tool(NamedTuple):
-    directory: str
-    command: list
-    versions_query: str
-    versions: list
-
-
-ALEMBIC = Tool("alembic", [sys.executable, "-m", "alembic", "upgrade", "head"],
-               "SELECT version_num FROM alembic_version", ["2"])
-ACTIVERECORD = Tool("activerecord", ["ruby", "migrate.rb"],
-                    "SELECT version FROM schema_migrations", ["1", "2"])
-NODE = Tool("node-pg-migrate", ["node", "migrate.mjs"], "SELECT name FROM pgmigrations",
-            ["1700000000001_create-widgets", "1700000000002_index-widgets"])
-DBMATE = Tool("dbmate", ["./migrate"], "SELECT version FROM schema_migrations", ["1", "2"])
-DJANGO = Tool("django", [sys.executable, "manage.py", "guarded_migrate"],
-              "SELECT name FROM django_migrations",
-              ["0001_dbcoord", "0002_create_widgets", "0003_index_widgets"])
-KNEX = Tool("knex", ["node", "migrate.mjs"], "SELECT name FROM knex_migrations",
-            ["1_create_widgets.mjs", "2_index_widgets.mjs"])
-TYPEORM = Tool("typeorm", ["node", "migrate.mjs"], "SELECT name FROM migrations",
-               ["CreateWidgets1700000000001", "IndexWidgets1700000000002"])
-
-
-def tools(*some):
-    return pytest.mark.parametrize("tool", some, ids=lambda tool: tool.directory)
-
-
-every_tool = tools(ALEMBIC, ACTIVERECORD, NODE, DBMATE, DJANGO, KNEX, TYPEORM)
+pytestmark = pytest.mark.server(tcp=True)
 
 
 @pytest.fixture
 def make_db(make_db):
-    """Install as the manual recommends. Only `admin` has the schema on its search_path."""
-    def make(schema="coord"):
-        db = make_db(extension=False)
-        db.admin.run(f"""CREATE SCHEMA coord; GRANT USAGE ON SCHEMA coord TO PUBLIC;
-                         CREATE EXTENSION dbcoord SCHEMA {schema};
-                         SET search_path = public, coord""")
-        return db
-    return make
+    return lambda schema="coord": install(make_db(extension=False), schema)
 
 
 @pytest.fixture
-def replica(db, start):
+def owner(db):
+    return db.owner()
+
+
+@pytest.fixture
+def replica(owner, start):
     """Start a tool as the database's owner, who is no superuser."""
-    role = db.role()
-    db.admin.run(f"ALTER DATABASE {db.name} OWNER TO {role}")
-    db.admin.run(f"ALTER ROLE {role} SET statement_timeout = '{ROLE_TIMEOUT}s'")
-    return lambda tool: start(tool.directory, tool.command, user=role)
+    return lambda tool: start(tool.directory, tool.command, user=owner)
 
 
 def assert_migrated(db, tool):
@@ -76,81 +39,76 @@ def assert_migrated(db, tool):
     wait_until(lambda: not db.admin.all("SELECT FROM coord_locks"))
 
 
-@every_tool
-def test_racing_replicas_migrate_once(db, replica, tool):
+@tools(ALEMBIC, OLD_ALEMBIC, ACTIVERECORD, NODE, DBMATE, DJANGO, OLD_DJANGO, KNEX, TYPEORM)
+def test_replicas_migrate_once_although_the_first_is_killed(db, owner, replica, tool):
+    """Drizzle cannot build an index concurrently. Its replicas race in test_online_tools.py."""
+    db.admin.run(f"""ALTER ROLE {owner} SET statement_timeout = '1h';
+                     ALTER ROLE {owner} SET client_connection_check_interval = 50""")
     record_ddl(db)
     snapshot = old_snapshot(db)
     db.admin.run("SELECT coord_migrate_guard()")
-    replicas = [replica(tool) for _ in range(REPLICAS)]
-    wait_until(lambda: guard_waiters(db) == REPLICAS)
+    first = replica(tool)
+    wait_until(lambda: guard_waiters(db) == 1)
+    if tool.directory not in ("alembic", "activerecord"):
+        wait_until(lambda: f"held by process {db.admin.pid}" in first.log())
+    others = [replica(tool), replica(tool)]
     db.admin.run("SELECT coord_migrate_release()")
 
-    # Both the build and the others' waits outlast the role's timeout.
-    stalled_build(db, snapshot, seconds=ROLE_TIMEOUT + 0.1)
-    wait_until(lambda: guard_waiters(db) == REPLICAS - 1)
-    snapshot.run("COMMIT")
-
-    assert [each.status() for each in replicas] == [0] * REPLICAS
-    assert_migrated(db, tool)
-    assert db.admin.all("SELECT object, statement_timeout FROM ddl"
-                        " WHERE object IN ('public.widgets', 'public.widgets_name') ORDER BY n") \
-        == [("public.widgets", "0"), ("public.widgets_name", "0")]
-
-
-@every_tool
-def test_next_replica_repairs_the_index_of_a_killed_one(db, replica, tool):
-    snapshot = old_snapshot(db)
-    first = replica(tool)
     build = stalled_build(db, snapshot)
-    second = replica(tool)
-    wait_until(lambda: guard_waiters(db) == 1)
-
+    wait_until(lambda: guard_waiters(db) == 2)
     invalid = db.admin.one("SELECT indexrelid FROM pg_index WHERE NOT indisvalid")
     first.kill()
     db.wait_gone(build)
     snapshot.run("COMMIT")
 
-    assert second.status() == 0
+    assert [each.status() for each in others] == [0, 0]
     assert_migrated(db, tool)
     assert db.admin.one("SELECT 'widgets_name'::regclass::oid") != invalid
+    assert db.admin.all("SELECT object, statement_timeout FROM ddl"
+                        " WHERE object IN ('public.widgets', 'public.widgets_name') ORDER BY n") \
+        == [("public.widgets", "0"), ("public.widgets_name", "0")]
 
 
-@every_tool
-def test_lock_timeouts_and_deadlocks_get_three_attempts(db, replica, tool):
-    """The first migration's INSERT raises each of these errors in turn, and then succeeds."""
+@tools(ALEMBIC, ACTIVERECORD, NODE, DBMATE, DJANGO, DRIZZLE, KNEX, TYPEORM)
+def test_what_is_retried_and_what_fails_the_replica(db, owner, replica, tool):
+    """The first migration's INSERT raises each of these errors in turn, and then succeeds.
+
+    By then a replica that died has left a job that is going to fail.
+    """
+    create_tables(db, owner).admin.run(TOO_LONG)
     db.admin.run("""
         CREATE SEQUENCE attempts;
         CREATE FUNCTION attempt() RETURNS boolean SECURITY DEFINER LANGUAGE plpgsql AS $$
         DECLARE
-            code text := ('{55P03,40P01,55P03,22012,40P01}'::text[])[nextval('attempts')];
+            code text := ('{55P03,55006,40P01,40001}'::text[])[nextval('attempts')];
         BEGIN
+            ASSERT current_setting('lock_timeout') = '1min', 'impatient, or without the guard';
             IF code IS NOT NULL THEN RAISE 'not this time' USING ERRCODE = code; END IF;
             RETURN true;
         END $$;
         CREATE FUNCTION add_check() RETURNS event_trigger LANGUAGE plpgsql AS $$
         BEGIN
-            ALTER TABLE IF EXISTS widgets ADD CHECK (attempt());
+            ALTER TABLE IF EXISTS public.widgets ADD CHECK (public.attempt());
         END $$;
         CREATE EVENT TRIGGER add_check ON ddl_command_end WHEN TAG IN ('CREATE TABLE')
             EXECUTE FUNCTION add_check()""")
 
-    for attempts in (3, 4):
-        failing = replica(tool)
-        assert failing.status() != 0
-        assert "not this time" in failing.log()
-        assert db.admin.row("SELECT last_value, to_regclass('widgets') FROM attempts") == (
-            attempts, None)
-    assert replica(tool).status() == 0
-    assert db.admin.one("SELECT last_value FROM attempts") == 6
+    failing = replica(tool)
+    assert failing.status() != 0
+    assert "not this time" in failing.log()
+    assert db.admin.row("SELECT last_value, to_regclass('widgets') FROM attempts") == (2, None)
+
+    db.admin.run(f"ALTER DATABASE {db.name} SET search_path = public, coord")
+    queue(db, "CREATE INDEX doomed ON orders (note)", user=owner).close()
+    db.admin.run(f"ALTER DATABASE {db.name} RESET search_path")
+    last = replica(tool)
+    wait_until(lambda: last.poll() is not None or db.admin.all(
+        "SELECT FROM pg_stat_activity WHERE usename = %s AND state = 'active'"
+        " AND query ~ 'coord_migrate_release'", owner))
+    resume(db)
+    assert last.status() != 0
+    assert "index row size" in last.log()
     assert_migrated(db, tool)
-
-
-@tools(DJANGO, NODE, KNEX, TYPEORM, DBMATE)
-def test_waiting_replica_names_the_holder(db, replica, tool):
-    db.admin.run("SELECT coord_migrate_guard()")
-    waiting = replica(tool)
-    wait_until(lambda: f"held by process {db.admin.pid}" in waiting.log())
-    assert waiting.poll() is None
 
 
 @tools(DJANGO, KNEX, TYPEORM)
@@ -160,12 +118,13 @@ def test_replica_does_not_go_on_without_the_guard(db, replica, tool):
     first = replica(tool)
     db.admin.run("SELECT pg_terminate_backend(%s)", stalled_build(db, snapshot).pid)
     assert first.status() != 0
+    assert "coord_migrate_release" not in first.log()  # Its error would hide the real one.
     snapshot.run("COMMIT")
     assert indexes(db, "widgets_name") == {"widgets_name": False}
 
 
 def test_django_installs_dbcoord_in_its_test_database(db, start):
-    django = start("django", [sys.executable, "manage.py", "test"], user=db.role("CREATEDB"))
+    django = start("django", [current_python(), "manage.py", "test"], user=db.role("CREATEDB"))
     assert django.status() == 0
     assert "Ran 1 test" in django.log()
 
@@ -245,6 +204,9 @@ def test_dbmate_with_its_own_parameters(db, dbmate, url):
 
 
 def test_dbmate_through_pgbouncer(db, dbmate, make_pgbouncer):
+    """No PGOPTIONS get through, so the settings are the role's."""
+    for setting in ("session_preload_libraries = dbcoord", "dbcoord.online_ddl = on"):
+        db.admin.run(f"ALTER ROLE postgres IN DATABASE {db.name} SET {setting}")
     pooler = make_pgbouncer("session", tcp=True)
     assert_migrates_under_the_guard(db, lambda: dbmate(url_of(db, pooler.port)))
 
@@ -269,7 +231,7 @@ def test_dbmate_stops_if_it_would_migrate_another_database(db, make_db, dbmate):
 
 def test_autogenerate_leaves_our_tables_alone(db, start):
     db.admin.run("CREATE TABLE stray ()")
-    alembic = start("alembic", [sys.executable, "-c", """
+    alembic = start("alembic", [current_python(), "-c", """
 from alembic import command, config
 from alembic.autogenerate import render_python_code
 def show(context, revision, scripts):

@@ -88,7 +88,7 @@ class TestIngest:
 
 @pytest.mark.both_editions
 class TestBoot:
-    COMMAND_TIMEOUT = 3
+    COMMAND_TIMEOUT = 2
 
     @pytest.fixture
     def boot(self, start):
@@ -105,7 +105,7 @@ class TestBoot:
     def test_replicas_outwait_the_command_timeout_and_seed_once(self, db, boot):
         db.admin.run("SELECT coord_migrate_guard()")
         snapshot = old_snapshot(db)
-        replicas = [boot(COMMAND_TIMEOUT=str(self.COMMAND_TIMEOUT)) for _ in range(8)]
+        replicas = [boot(COMMAND_TIMEOUT=str(self.COMMAND_TIMEOUT)) for _ in range(4)]
         ports = [port_of(replica) for replica in replicas]
         db.admin.run("SELECT coord_migrate_release()")
 

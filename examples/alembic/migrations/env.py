@@ -1,6 +1,5 @@
 import os
 import sys
-import time
 
 from alembic import context
 from sqlalchemy import MetaData, create_engine, exc, pool, text  # type: ignore[import]
@@ -8,10 +7,11 @@ from sqlalchemy import MetaData, create_engine, exc, pool, text  # type: ignore[
 ATTEMPTS = 3
 metadata = MetaData()  # Your models' metadata.
 
-# With no pool, the end of the block closes the connection, which releases the guard.
+# With no pool, an error closes the connection, which frees the guard.
 engine = create_engine(os.environ["DATABASE_URL"], poolclass=pool.NullPool, future=True)
 with engine.connect() as connection:
-    connection.execute(text("SELECT coord.coord_migrate_guard()"))
+    # Traffic passes a migration that waits for a table, so it may wait for a minute.
+    connection.execute(text("SELECT coord.coord_migrate_guard(lock_timeout_ms => 60000)"))
     connection.commit()  # Alembic commits nothing in a transaction that it finds open.
 
     for attempt in range(1, ATTEMPTS + 1):
@@ -23,8 +23,10 @@ with engine.connect() as connection:
                 context.run_migrations()
             break
         except exc.OperationalError as error:
-            if error.orig.diag.sqlstate not in ("55P03", "40P01") or attempt == ATTEMPTS:
+            if error.orig.diag.sqlstate not in ("55P03", "40P01", "40001") or attempt == ATTEMPTS:
                 raise
             print(f"Trying again after: {error.orig}", file=sys.stderr)
             connection.rollback()
-            time.sleep(0.5)
+
+    # The release waits for the indexes, and fails if one does.
+    connection.execute(text("SELECT coord.coord_migrate_release()"))

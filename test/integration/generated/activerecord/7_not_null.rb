@@ -1,0 +1,5 @@
+class NotNull < ActiveRecord::Migration[6.1]
+  def change
+    change_column_null :orders, :note, false
+  end
+end

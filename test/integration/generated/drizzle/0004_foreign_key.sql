@@ -1,0 +1,2 @@
+ALTER TABLE "orders" ADD COLUMN "customer_id" bigint;--> statement-breakpoint
+ALTER TABLE "orders" ADD CONSTRAINT "orders_customer_id_customers_id_fk" FOREIGN KEY ("customer_id") REFERENCES "public"."customers"("id") ON DELETE no action ON UPDATE no action;
