@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import shlex
 import subprocess
 import sys
 import textwrap
@@ -197,13 +198,15 @@ def an_index_under_live_inserts(deploy: Client, api: Client, pool: ThreadPoolExe
             time.sleep(0.002)
         return times
 
-    def migrate(online: bool) -> None:
+    def migrate(guarded: bool) -> None:
+        if guarded:
+            deploy.show("SELECT coord_migrate_guard()")
         deploy.show("CREATE INDEX orders_code ON orders (code)")
-        if online:
-            deploy.show("CALL coord_ddl_finish()")
+        if guarded:
+            deploy.show("SELECT coord_migrate_release()")
 
-    def measure(online: bool) -> None:
-        migration = pool.submit(migrate, online)
+    def measure(guarded: bool) -> None:
+        migration = pool.submit(migrate, guarded)
         times = insert_until(migration)
         migration.result()
         api.say(f"{len(times)} inserts meanwhile, and the slowest took {max(times) * 1000:.0f} ms")
@@ -212,12 +215,21 @@ def an_index_under_live_inserts(deploy: Client, api: Client, pool: ThreadPoolExe
     narrate("A migration indexes a million rows while the API inserts. A plain CREATE INDEX"
             " blocks inserts for the whole build.")
     deploy.ask("CREATE TABLE orders AS SELECT md5(n::text) code FROM generate_series(1, 1e6) n")
-    measure(online=False)
+    measure(guarded=False)
     deploy.ask("DROP INDEX orders_code")
-    narrate("The same statement with online DDL. The call only waits until the index is built.")
-    deploy.show("LOAD 'dbcoord'")
-    deploy.show("SET dbcoord.online_ddl = on")
-    measure(online=True)
+    narrate("The same statement under the guard.")
+    measure(guarded=True)
+
+
+def the_check(server: Cluster, ci: Client) -> None:
+    heading("6. The check, in CI")
+    narrate("Not all can go online unchanged. The check finds that on an empty table.")
+    ci.ask("CREATE TABLE users (id int PRIMARY KEY, name text)")
+    command = ["dbcoord-run", "--check", "psql", "-Xqc",
+               "ALTER TABLE users ADD slug text; UPDATE users SET slug = lower(name)"]
+    ci.say("$ " + shlex.join(command), BOLD)
+    check = subprocess.run(command, env=server.env(), stderr=subprocess.PIPE, encoding="utf-8")
+    ci.say(f"{check.stderr}The exit status is {check.returncode}.")
 
 
 def main() -> None:
@@ -234,6 +246,7 @@ def main() -> None:
         a_timeout_names_its_holder(backup, api)
         the_views(backup, api, dba, pool)
         an_index_under_live_inserts(connect("deploy"), api, pool)
+        the_check(server, connect("ci"))
     print("\nThe server is gone. `make psql` gives you one to try things on.")
 
 

@@ -321,10 +321,12 @@ void
 hazard_after_statement(List *baselines, Subject *subject, const char *why)
 {
 	const Node *node = subject->statement->utilityStmt;
-	Hazard hazard = {scanned_within};
+	Hazard hazard = {0};
 	ListCell *cell;
 
-	scanned_within = InvalidOid;
+	if (IsA(node, AlterTableStmt) || IsA(node, CreateTableAsStmt) ||
+		IsA(node, RefreshMatViewStmt))
+		hazard.worked = scanned_within;
 	if (OidIsValid(hazard.worked) && IsA(node, CreateTableAsStmt))
 		runlog_note_filled(
 			relation_find(((CreateTableAsStmt *) node)->into->rel));
@@ -353,14 +355,19 @@ void
 hazard_after_query(const QueryDesc *query, Subject *subject)
 {
 	const PlannedStmt *plan = query->plannedstmt;
-	bool fills = query->dest->mydest == DestIntoRel ||
-				 query->dest->mydest == DestTransientRel;
+	bool fills;
 	int target = first_result_relation(plan);
 	Hazard hazard = {0};
 	ListCell *cell;
 
+	/* Once it has finished, its receiver may be gone. */
+	if (!is_looking() || query->estate->es_finished)
+		return;
+	fills = query->dest->mydest == DestIntoRel ||
+			query->dest->mydest == DestTransientRel;
+
 	/* The query that checks a foreign key names its table first, and probes the other. */
-	foreach(cell, is_looking() ? scans_without_key(query) : NIL)
+	foreach(cell, scans_without_key(query))
 	{
 		if (!OidIsValid(hazard.worked) && may_be_big(lfirst_oid(cell)) &&
 			(subject != NULL || fills ||

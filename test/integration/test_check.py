@@ -5,6 +5,8 @@ import subprocess
 
 import pytest
 
+from harness import Database
+
 TABLES = """
     CREATE DOMAIN amount AS int;
     CREATE TABLE a (id int PRIMARY KEY, n int, code varchar(9) UNIQUE, total amount);
@@ -23,7 +25,8 @@ ONLINE = [
     "ALTER TABLE a ALTER n SET NOT NULL", "ALTER TABLE a ADD CHECK (n > 0)",
     "ALTER TABLE b ADD FOREIGN KEY (a_id) REFERENCES a", f"{LOCKED}; CREATE INDEX ON a (x)",
     "CREATE UNIQUE INDEX ON a (n); CREATE UNIQUE INDEX ON b (a_id); UPDATE a SET n = 1",
-    "DROP INDEX b_n; UPDATE b SET n = 1"]
+    "DROP INDEX b_n; UPDATE b SET n = 1",
+    "DO $$BEGIN ALTER TABLE b ADD FOREIGN KEY (a_id) REFERENCES a; END$$"]
 HAZARDS = [
     f"{LOCKED}; UPDATE b SET n = 1", f"{LOCKED}; UPDATE b SET n = 1 WHERE n = 2",
     f"{LOCKED}; UPDATE a SET x = 1 WHERE id > 5", f"{LOCKED}; DELETE FROM a WHERE id = n",
@@ -88,6 +91,21 @@ def test_what_is_a_hazard(db, check, flag, expected):
         assert run.returncode == (65 if run.hazards else 0), (migration, run.stderr)
         found += [migration] * bool(run.hazards)
     assert found == expected
+
+
+@pytest.mark.parametrize("flag", ["--check", "--check=stock"])
+def test_its_online_sql_passes_it(db, check, flag):
+    for number, statement in enumerate([
+            "ALTER TABLE b ADD UNIQUE (a_id)", "ALTER TABLE b ALTER n SET NOT NULL",
+            "ALTER TABLE b ADD FOREIGN KEY (a_id) REFERENCES a", "UPDATE b SET n = id",
+            "ALTER TABLE b ADD y float NOT NULL DEFAULT random()", "ALTER TABLE p ADD UNIQUE (id)",
+            "ALTER TABLE b ALTER n TYPE bigint"]):
+        path = f"s{number},public"
+        db.admin.run(f"CREATE SCHEMA s{number}; SET search_path = {path}; {TABLES}")
+        options = {"flag": flag, "PGOPTIONS": f"-c search_path={path}"}
+        [hazard] = check(*psql(f"BEGIN; {LOCKED}; {statement}; ROLLBACK"), **options).hazards
+        run = check(*psql(*hazard["online_sql"]), **options)
+        assert run.returncode == 0, run.stderr
 
 
 def test_the_report(db, check):
@@ -176,3 +194,16 @@ def test_a_killed_check_leaves_connections_as_they_were(db, check):
     ["--check", "--report=/nonexistent/report"]])
 def test_wrong_arguments(db, arguments):
     assert subprocess.call(["dbcoord-run", *arguments, "true"], env=db.env()) == 64
+
+
+def test_jdbc(make_server, tmp_path):
+    db = Database(make_server(tcp=True))
+    db.admin.run(TABLES)
+    (tmp_path / "Migrate.java").write_text("""
+        class Migrate { public static void main(String[] a) throws Exception {
+            java.sql.DriverManager.getConnection(a[0]).createStatement().execute(a[1]); } }""")
+    java = ["java", "-cp", "/usr/share/java/postgresql.jar", tmp_path / "Migrate.java",
+            f"jdbc:postgresql://127.0.0.1:{db.server.port}/{db.name}?user=postgres"]
+    for flag, statement, status in (("--check", f"{LOCKED}; UPDATE b SET n = 1", 65),
+                                    ("--guard=default", "ALTER TABLE a DROP x", 69)):
+        assert subprocess.call(["dbcoord-run", flag, *java, statement], env=db.env()) == status

@@ -39,10 +39,11 @@ def test_demo(make):
     assert re.search(r"api │ +DETAIL:.*backup", output)
     assert re.search(r"backup +│ idle in transaction +│ +1\n", output)
     assert re.search(r"sandbox +│ +9 │ +\d+ │ +1 │", output)
-    plain, online = output.split("SET dbcoord.online_ddl = on")
+    plain, online = output.split("The same statement under the guard")
     for part in plain, online:
         assert re.search(r"api │ \d+ inserts meanwhile, and the slowest took \d+ ms", part)
-    assert "in the background" in online and "in the background" not in plain
+    assert "SET dbcoord" not in output and "Hazard 1: blocks reads and writes of" in online
+    assert "coord_backfill" in online and "The exit status is 65" in online
 
 
 def test_psql(make):
