@@ -12,6 +12,7 @@
 #include "fmgr.h"
 #include "optimizer/planner.h"
 #include "utils/fmgroids.h"
+#include "utils/guc.h"
 #include "utils/inval.h"
 #include "utils/resowner.h"
 #include "utils/snapmgr.h"
@@ -26,6 +27,7 @@
 #include "ddl/trial.h"
 #include "evict/evict.h"
 #include "guard/settings.h"
+#include "job/follow.h"
 #include "job/helper.h"
 #include "job/job.h"
 #include "job/worker.h"
@@ -190,6 +192,8 @@ on_process_utility(PlannedStmt *statement, const char *query,
 	/* Note what a rollback has uncovered, before a SET can hide it. */
 	if (IsA(node, VariableSetStmt))
 		guard_settings_refresh();
+	if (IsA(node, LockStmt) && strcmp(application_name, "pg_dump") == 0)
+		jobs_warn_of_dump(((const LockStmt *) node)->relations);
 	if (discard)
 		holds_doubt(DOUBT_ALL);
 

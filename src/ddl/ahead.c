@@ -36,6 +36,7 @@
 #include "server/timeouts.h"
 #include "server/verify.h"
 
+#define ANNOUNCED_SIZE (128 * 1024) /* kB */
 #define COLLECTING_INDEX "CREATE INDEX ON t ((1))"
 
 typedef struct Batch
@@ -93,11 +94,24 @@ ahead_is_intact(const Ahead *ahead)
 			relation_form(ahead->step->table).relfilenode == ahead->file);
 }
 
+/* The server lets nobody speak during a scan, so say what is coming. */
+static void
+announce(const Ahead *ahead, const char *phase)
+{
+	if (relation_size(ahead->step->table) >= ANNOUNCED_SIZE)
+		ereport(NOTICE,
+				errmsg("%s %s, while the table stays in use", phase,
+					   job_quoted(ahead->job)),
+				errhint("See coord_ddl_jobs for its progress."),
+				errhidecontext(true));
+}
+
 static void
 scan(const Ahead *ahead)
 {
 	const Step *step = ahead->step;
 
+	announce(ahead, step->kind == STEP_INDEX ? "building" : "checking");
 	if (needs_filling(ahead))
 		index_fill(ahead->index);
 	else if (step->kind == STEP_ROWS)
@@ -138,6 +152,7 @@ do_slow_part(void *arg)
 	foreach(cell, indexes)
 	{
 		outwait_lockers(((Ahead *) lfirst(cell))->step->table, ShareLock, NULL);
+		announce(lfirst(cell), "adding the newest rows to");
 		limit = index_catch_up(((Ahead *) lfirst(cell))->index);
 	}
 

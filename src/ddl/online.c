@@ -248,6 +248,7 @@ work_ahead(void *arg)
 			 Max(timeouts_lock(), instant_now() - began));
 	if (online->verdict == VERDICT_AHEAD)
 		online->verdict = VERDICT_AGAIN;
+	helper_rest();
 	return online->verdict == VERDICT_DONE;
 }
 

@@ -102,12 +102,13 @@ job_status(const Job *job, List *jobs)
 		status.phase = "waiting for old snapshots";
 		status.blockers = waits_for_writer(job) ? obstacle_holders(job) : NIL;
 	}
-	else if (job->kind != NULL && activity_of(job->pid, &activity) &&
+	else if (job->kind != NULL &&
+			 activity_of(proc_leader_of(job->pid), &activity) &&
 			 is_running(job))
 	{
 		status.state = JOB_RUNNING;
 		status.pid = job->pid;
-		status.blockers = waitgraph_blockers(proc_number_of(job->pid));
+		status.blockers = waitgraph_blockers(proc_number_of(activity.pid));
 		status.phase =
 			job_is_in_transaction(job) ? "working ahead" : job->kind->phase;
 		if (status.blockers != NIL)

@@ -147,6 +147,31 @@ jobs_follow(bool after_statement, bool all)
 	table_close(store, AccessShareLock);
 }
 
+/* pg_dump is about to lock these RangeVars.  It leaves out an invalid index. */
+void
+jobs_warn_of_dump(List *names)
+{
+	ListCell *cell;
+	ListCell *name;
+
+	foreach(cell, FirstSnapshotSet ? jobs_find_all() : NIL)
+	{
+		const Job *job = lfirst(cell);
+
+		foreach(name, job->kind == &index_job && job->finding < OBJECT_BUILT
+						  ? names
+						  : NIL)
+		{
+			if (relation_find(lfirst(name)) == job->relid)
+				ereport(
+					WARNING, errcode(ERRCODE_WARNING),
+					errmsg("%s is not yet built", job_quoted(job)),
+					errdetail("A dump has it only if it has the rows of %s.",
+							  JOB_STORE));
+		}
+	}
+}
+
 static void
 check_rights(Job *job)
 {

@@ -9,7 +9,8 @@
  *
  * The helper joins the migration's lock group.  The migration gets any lock that
  * could take long, under pacing, and the helper then passes.  It is started for a
- * transaction, and leaves with it.
+ * transaction, and leaves with it.  It is also the process that coord_ddl_jobs
+ * names, so that the table's owner can cancel the work, whoever is migrating.
  *
  * Locking: none.  The migration writes the mailbox while no errand is open, and
  * the helper while one is.
@@ -53,8 +54,9 @@ typedef struct Mailbox
 {
 	int migration; /* its process number */
 	int migration_pid;
-	volatile int helper;  /* likewise, or -1 */
-	volatile bool closed; /* one of the two has gone */
+	volatile int helper;   /* likewise, or -1 */
+	volatile bool closed;  /* one of the two has gone */
+	volatile bool working; /* the migration is in a statement that is listed */
 	volatile Errand errand;
 
 	Job job; /* whose pointers mean nothing */
@@ -83,6 +85,8 @@ close_mailbox(dsm_segment *detached, Datum arg)
 {
 	int other = am_job_worker ? mailbox->migration : mailbox->helper;
 
+	if (am_job_worker && mailbox->working && !mailbox->closed)
+		proc_cancel(mailbox->migration_pid);
 	mailbox->closed = true;
 	if (other >= 0)
 		proc_wake(other);
@@ -217,6 +221,7 @@ helper_list(const Job *job)
 	MemoryContextSwitchTo(context);
 
 	jobs_note_own();
+	mailbox->working = true;
 	run_errand(ERRAND_LIST, job, InvalidOid, false, job->name, job->definition);
 }
 
@@ -235,16 +240,11 @@ helper_set_ready(Oid index)
 	run_errand(ERRAND_SET_READY, NULL, index, true, NULL, NULL);
 }
 
-/* The work was for nothing, and its index must no longer refuse any write. */
+/* The listed work has taken effect. */
 void
-helper_withdraw(const Job *job)
+helper_rest(void)
 {
-	if (!await_helper(NO_DEADLINE))
-		report_loss();
-	memcpy(mailbox->text, &job->id, sizeof(pg_uuid_t));
-	mailbox->count = 1;
-	if (!send_errand(ERRAND_WITHDRAW, NO_DEADLINE))
-		report_loss();
+	mailbox->working = false;
 }
 
 /*
@@ -266,6 +266,7 @@ helper_after_abort(SubTransactionId aborted)
 	{
 		pg_uuid_t *ids = (pg_uuid_t *) mailbox->text;
 
+		mailbox->working = false;
 		for (mailbox->count = 0;
 			 listed != NIL && mailbox->count < TEXT_BYTES / UUID_LEN &&
 			 ((Listed *) llast(listed))->subtransaction >= aborted;
@@ -327,11 +328,12 @@ list_work(Relation store, const char *name, const char *definition)
 	job->queued_at = given->queued_at;
 	job->guard = given->guard;
 	job->xid = given->xid;
-	job->pid = mailbox->migration_pid;
+	job->pid = MyProcPid;
 	job->attempts = 1;
 	job->name = pstrdup(name);
 	job->definition = pstrdup(definition);
 	job_insert(store, job);
+	worker_answer_for(job->relid);
 }
 
 static Oid

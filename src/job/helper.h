@@ -16,7 +16,7 @@ extern void helper_list(const Job *job);
 extern Oid helper_create(const Job *job, const char *definition, Oid tablespace,
 						 const char *predicate, bool ready);
 extern void helper_set_ready(Oid index);
-extern void helper_withdraw(const Job *job);
+extern void helper_rest(void);
 extern void helper_after_abort(SubTransactionId aborted);
 extern void helper_after_transaction(void);
 

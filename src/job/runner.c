@@ -15,7 +15,6 @@
 
 #include "access/table.h"
 #include "access/xact.h"
-#include "catalog/pg_authid.h"
 #include "miscadmin.h"
 #include "pgstat.h"
 #include "storage/lmgr.h"
@@ -246,7 +245,6 @@ static bool
 run_job(Job *job, Instant deadline)
 {
 	Run run = {job, deadline, .table = {job->relid, MyDatabaseId}};
-	Oid owner = relation_form(job->relid).relowner;
 	bool had_failed = job->error != NULL;
 	Instant began = instant_now();
 	ErrorData *error;
@@ -254,8 +252,7 @@ run_job(Job *job, Instant deadline)
 	job->attempts += !had_failed && job->attempts < PG_INT32_MAX;
 	job->interruptions += job->pid != 0 && job->interruptions < PG_INT32_MAX;
 	job->pid = MyProcPid;
-	if (am_job_worker)
-		proc_answer_to(superuser_arg(owner) ? ROLE_PG_SIGNAL_BACKEND : owner);
+	worker_answer_for(job->relid);
 	if (!record(job,
 				COLUMN_BIT(JOB_ATTEMPTS) | COLUMN_BIT(JOB_INTERRUPTIONS) |
 					COLUMN_BIT(JOB_PID),

@@ -15,6 +15,7 @@
 #include "access/table.h"
 #include "access/xact.h"
 #include "access/xlog.h"
+#include "catalog/pg_authid.h"
 #include "catalog/pg_database.h"
 #include "executor/spi.h"
 #include "miscadmin.h"
@@ -116,6 +117,16 @@ worker_after_transaction(void)
 	engaged = false;
 	if (unlikely(owed))
 		owed = !worker_start(0, DSM_HANDLE_INVALID, NULL);
+}
+
+/* Let those cancel this worker who may act as the table's owner. */
+void
+worker_answer_for(Oid table)
+{
+	Oid owner = relation_form(table).relowner;
+
+	if (am_job_worker)
+		proc_answer_to(superuser_arg(owner) ? ROLE_PG_SIGNAL_BACKEND : owner);
 }
 
 /* This job is blocked, and those of other tables are not to wait for it. */

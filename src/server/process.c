@@ -140,3 +140,19 @@ proc_answer_to(Oid role)
 {
 	MyProc->roleId = role;
 }
+
+/* The process that this one works for: the leader of its lock group, or itself. */
+int
+proc_leader_of(int pid)
+{
+	PGPROC *proc = BackendPidGetProc(pid);
+	PGPROC *leader = proc != NULL ? proc->lockGroupLeader : NULL;
+
+	return leader != NULL ? leader->pid : pid;
+}
+
+void
+proc_cancel(int pid)
+{
+	kill(pid, SIGINT);
+}

@@ -22,6 +22,8 @@ extern void proc_terminate(int pid);
 extern void proc_lead_group(void);
 extern bool proc_join_group(int number, int pid);
 extern void proc_answer_to(Oid role);
+extern int proc_leader_of(int pid);
+extern void proc_cancel(int pid);
 extern void proc_sleep(Duration duration);
 extern bool proc_sleep_with_client(Duration duration);
 extern void terminate_self(void);

@@ -119,7 +119,7 @@ def test_a_killed_helper_leaves_all_or_nothing(db, statement, phase):
     error = call and call.exception(PATIENCE)
     migration.run("COMMIT")
     migration.run(RELEASE)
-    assert (error and error.sqlstate) == ("57014" if (statement, phase) == AHEAD[0] else None)
+    assert (error and error.sqlstate) == (call and "57014")
     assert_nothing_is_left(db) if error else wait_done(db, "later")
 
 
@@ -324,6 +324,13 @@ def test_a_dump_during_work_ahead_has_the_schema_as_it_was(db, make_db, tmp_path
         target = restore(db, make_db(extension=False), directory=tmp_path)
     boot(target)
     assert_nothing_is_left(target)
+
+
+def test_a_dump_of_the_schema_warns_of_an_unbuilt_index_where_it_can(db):
+    queue(db, INDEX)
+    dump = subprocess.run([db.server.program("pg_dump"), "-sv"], text=True, capture_output=True,
+                          env={**db.env(), "PGOPTIONS": "-c session_preload_libraries=dbcoord"})
+    assert dump.returncode == 0 and dump.stderr.count('"later" on "public.orders" is not yet') == 1
 
 
 def test_a_restored_definition_that_has_gone_stale_is_a_listed_failure(db, make_db, tmp_path):

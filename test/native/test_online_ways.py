@@ -6,7 +6,7 @@ from guards import GUARD, RELEASE, start_waiting
 from harness import PATIENCE, Database, raises, wait_until
 from online_ddl import (BLOCK, CHECK, GATE, INDEX, KEY, NO_WORKERS, PHASES, TOO_LONG, WRITE,
                         assert_done, create_tables, hold_jobs, jobs, migrator, stopped_at,
-                        unfinished, wait_behind, wait_done, wait_idle)
+                        unfinished, wait_behind, wait_done, wait_idle, workers)
 from pacing import DDL_TIMEOUT, Traffic, open_transaction
 
 UNIQUE = INDEX.replace("INDEX", "UNIQUE INDEX")
@@ -118,7 +118,7 @@ def test_writes_go_on_in_every_phase_and_reach_the_index(db, phase, isolation):
     session.run(f"BEGIN ISOLATION LEVEL {isolation}; SELECT 1")
     db.admin.run("UPDATE orders SET day = day + 300 WHERE id < 30")
     with stopped_at(db, phase, lambda: calls.append(session.start(UNIQUE))) as pid:
-        assert pid == session.pid
+        assert workers(db) == [pid]
         assert jobs(db, "name, kind, state") == [("later", "index", "running")]
         db.admin.run("DELETE FROM orders WHERE id = 3; UPDATE orders SET note = '' WHERE id < 9")
     calls[0].result(PATIENCE)
@@ -261,6 +261,18 @@ def test_a_row_that_races_a_key_fails_the_release(db):
     db.admin.run("DELETE FROM orders WHERE customer = 2")
     db.admin.run("CALL coord_ddl_finish()")
     assert_done(db, "later")
+
+
+def test_the_tables_owner_can_cancel_a_superusers_work_ahead(db):
+    owner = db.role()
+    db.admin.run(f"ALTER TABLE orders OWNER TO {owner}")
+    session, calls = migrator(db), []
+    with stopped_at(db, "build", lambda: calls.append(session.start(UNIQUE))) as pid:
+        db.connect(owner).run("SELECT pg_cancel_backend(%s)", pid)
+        with raises("57014"):
+            calls[0].result(PATIENCE)
+    session.run(RELEASE)
+    assert_done(db)
 
 
 def test_work_ahead_gives_way_to_ddl_and_begins_again(db):
