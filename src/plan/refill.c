@@ -101,7 +101,7 @@ backfill(Rewrite *rewrite, const char *set, const char *where,
 		give_up("the table has rules or children");
 
 	if (OidIsValid(own))
-		emit(rewrite->sql, "CALL %s(%s, %s, %s)",
+		emit(rewrite->sql, "CALL %s(%s, %s, %s, batch_ms => 20)",
 			 quote_qualified_identifier(RelationIsVisible(own)
 											? NULL
 											: get_namespace_name(
