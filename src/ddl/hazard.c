@@ -96,7 +96,8 @@ in_service(Oid relid)
 static bool
 may_be_big(Oid relid)
 {
-	return in_service(relid) != NULL || runlog_is_filled(relid);
+	return get_rel_relkind(relid) != RELKIND_SEQUENCE &&
+		   (in_service(relid) != NULL || runlog_is_filled(relid));
 }
 
 /* Our strongest lock on it, if that keeps its users out.  Views have only readers. */
