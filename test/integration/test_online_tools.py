@@ -24,6 +24,8 @@ pytestmark = pytest.mark.server(tcp=True)
 # Each tool's files are a table, five changes that go online, and then some that cannot.
 GENERATED = Path(__file__).parent / "generated"
 MIGRATIONS = {"django": "shop/migrations", "activerecord": "db/migrate", "drizzle": "drizzle"}
+HAZARDS = {"django": ["NULL UNIQUE", "UPDATE", "SET NOT NULL"],
+           "activerecord": ["CREATE UNIQUE INDEX"], "drizzle": ["UNIQUE"]}
 
 TRAFFIC = """
     INSERT INTO orders (code, note) VALUES (md5(random()::text), 'new');
@@ -97,8 +99,17 @@ def test_generated_migrations_go_online(make_db, tool, project):
     check_indexes(db)
 
     add_migrations(tool, project, files[6:])
-    deploy(db, tool, project)
-    assert hazards(db) > 0
+    check = ["dbcoord-run", "--check", "--report=report.json", "--", *tool.command]
+    with Program(db, check, project, db.migrator) as run:
+        assert run.status() == 65
+    report = json.loads((project / "report.json").read_text())
+    for hazard, words in zip(report, HAZARDS[tool.name], strict=True):
+        assert words in hazard["statement"] and hazard["online_sql"]
+
+    # The count of hazards does rise for a statement that is not online.
+    db.admin.run("SELECT coord_migrate_guard()")
+    db.admin.run("ALTER TABLE orders ADD luck float DEFAULT random()")
+    assert hazards(db) == 1
 
 
 def without_owners(dump):
