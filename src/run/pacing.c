@@ -15,9 +15,9 @@
 
 #include "run.h"
 
-/* What a guard would set, but patient: traffic passes a paced wait. */
+/* What a guard would set, had the command's connection taken it. */
 #define GUARD_SETTINGS                                                         \
-	" -c lock_timeout=1min -c statement_timeout=0 -c idle_session_timeout=0"   \
+	" -c lock_timeout=3s -c statement_timeout=0 -c idle_session_timeout=0"     \
 	" -c client_connection_check_interval=1s"
 
 static PGresult *opened; /* has the log's name */

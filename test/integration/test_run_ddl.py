@@ -34,7 +34,7 @@ def test_the_guard_alone_gives_the_settings(start, db):
     run = start("--guard", name, *psql("SHOW dbcoord.guard", "SHOW dbcoord.pace_ddl",
                                        "SHOW dbcoord.online_ddl", "SHOW lock_timeout"),
                 env=db.env(db.role()))
-    assert run.communicate() == (f"{name}\non\nauto\n1min\n", "") and run.status() == 0
+    assert run.communicate() == (f"{name}\non\nauto\n3s\n", "") and run.status() == 0
 
 
 @pytest.mark.both_editions
