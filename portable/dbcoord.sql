@@ -480,7 +480,8 @@ END $$;
 CREATE OR REPLACE FUNCTION @schema@.coord_code(statement text) RETURNS text LANGUAGE plpgsql STABLE AS $$
 DECLARE
     noise CONSTANT text :=
-        '--[^\n]*|/\*([^*]|\*+[^*/])*\*+/|\m[eE]''([^''\\]|\\.|'''')*''|''[^'']*''';
+        '--[^\n]*|/\*([^*]|\*+[^*/])*\*+/|\m[eE]''([^''\\]|\\.|'''')*''|''[^'']*'''
+        '|\$\$([^$]|\$[^$])*\$\$';
     code text COLLATE "C" := regexp_replace(statement COLLATE "C", noise, ' ', 'g');
     prepared text := substring(code FROM '(?i)^\s*execute\s+"?(\w+)');
 BEGIN
@@ -498,7 +499,7 @@ BEGIN
     RETURN ARRAY(
         SELECT CASE WHEN hit[1] LIKE '"%' THEN btrim(hit[1], '"') ELSE lower(hit[1]) END::name
         FROM regexp_matches(
-            code COLLATE "C", replace(pattern, 'NAME', '(?:"[^"]+"|[^\s"(),.:;=<>+*/|!-]+)'),
+            code COLLATE "C", replace(pattern, 'NAME', '(?:"[^"]+"|(?:[\w$]|[^\x01-\x7f])+)'),
             'gi') hit);
 END $$;
 
@@ -529,30 +530,49 @@ BEGIN
              OR relname = ANY (@schema@.coord_names_in(code, '(NAME)'))));
 END $$;
 
+-- The text of the users' functions that have this volatility and one of these names.
+CREATE OR REPLACE FUNCTION @schema@.coord_bodies(names name[], volatility "char") RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT string_agg(COALESCE(pg_get_function_sqlbody(oid), prosrc), E'\n;') FROM pg_proc
+            WHERE proname = ANY (names) AND provolatile = volatility
+              AND oid >= 16384 AND proname NOT LIKE 'coord\_%');
+END $$;
+
 -- Does the calling statement write, and also read rows other than those it updates or deletes?
+-- A STABLE function reads on that statement's snapshot too, but may have yet to lock its tables.
 CREATE OR REPLACE FUNCTION @schema@.coord_reads_other_rows(stack text) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     callers text COLLATE "C" := @schema@.coord_callers(stack);
     target CONSTANT text :=
         '\m(insert\s+into|merge\s+into|delete\s+from|update(?=\s[^()]*\sset\M))\s';
-    code text COLLATE "C" := CASE callers WHEN '' THEN current_query() ELSE substring(
-        split_part(callers, E'"\nPL/pgSQL', 1)
-        FROM '(?i)^[^"\n]*"(\s*(?:with|insert|update|delete|merge)\M.*)') END;
+    source CONSTANT text := '(?:\m(?:from|join|using|table)\M|,)\s*(?:only\s+)?(?:NAME\.)?(NAME)';
+    sql_function name := substring(callers FROM '^[^"\n]*"([^"\n]+)" \w+ \d+(?:\n|$)');
+    code text COLLATE "C" := CASE WHEN callers = '' THEN current_query()
+        WHEN sql_function IS NOT NULL THEN @schema@.coord_bodies(ARRAY[sql_function], 'v')
+        ELSE substring(split_part(callers, E'"\nPL/pgSQL', 1) FROM '^[^"\n]*"(.*)') END;
     sources name[];
 BEGIN
+    IF code IS NULL THEN -- the query of a FOR loop has no frame
+        SELECT string_agg(statement, E'\n;') INTO code FROM pg_cursors WHERE name <> '';
+    END IF;
     IF (code ~* 'insert|update|delete|merge|execute') IS NOT TRUE THEN
         RETURN false;
     END IF;
     FOREACH code IN ARRAY COALESCE(string_to_array(@schema@.coord_code(code), ';'), '{}') LOOP
         CONTINUE WHEN code !~* 'coord_(try_)?(lock|lock_many|migrate_guard)"?\s*\('
                    OR code !~* target;
-        sources := @schema@.coord_names_in(
-            regexp_replace(code, target, ' ', 'gi'),
-            '(?:\m(?:from|join|using|table)\M|,)\s*(?:only\s+)?(?:NAME\.)?(NAME)');
+        sources := @schema@.coord_names_in(regexp_replace(code, target, ' ', 'gi'), source);
         IF code ~* '\mwhen\s+not\s+matched\M' OR sources <> '{}' AND EXISTS (
             SELECT FROM pg_class c WHERE relname = ANY (sources) AND c.oid IN (
                 SELECT relation FROM pg_locks WHERE pid = pg_backend_pid()
                 AND mode IN ('AccessShareLock', 'RowShareLock'))) THEN
+            RETURN true;
+        END IF;
+        sources := @schema@.coord_names_in(
+            @schema@.coord_code(@schema@.coord_bodies(@schema@.coord_names_in(code, '(NAME)\s*\('), 's')), source);
+        IF EXISTS (SELECT FROM pg_class WHERE relname = ANY (sources) AND oid >= 16384
+                   AND relkind IN ('r', 'p', 'v', 'f')) THEN
             RETURN true;
         END IF;
     END LOOP;
@@ -601,6 +621,20 @@ BEGIN
             HINT = CASE what WHEN 'a step'
                    THEN 'Call coord_once after BEGIN, and do the step before COMMIT.'
                    ELSE 'Take it after BEGIN, or pass session => true.' END;
+    END IF;
+END $$;
+
+-- For a procedure that is about to commit its caller's work.
+CREATE OR REPLACE FUNCTION @schema@.coord_refuse_claim() RETURNS void
+LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
+DECLARE
+    step text := current_setting('dbcoord_portable.step', true);
+BEGIN
+    IF step <> '' THEN
+        RAISE invalid_transaction_termination USING
+            MESSAGE = 'this procedure cannot run under the claim of step ' || step,
+            DETAIL = 'It commits, which would record the step before it is done.',
+            HINT = 'Call it before coord_once, or COMMIT first if the step is done.';
     END IF;
 END $$;
 
@@ -921,6 +955,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
     deadline pg_catalog.timestamptz := @schema@.coord_deadline(timeout_ms, scope);
 BEGIN
+    PERFORM @schema@.coord_refuse_claim();
     LOOP
         COMMIT;
         EXIT WHEN @schema@.coord_try_lock(scope, id, 0, mode, true, within);
@@ -1045,6 +1080,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
     deadline pg_catalog.timestamptz := @schema@.coord_deadline(timeout_ms, scope);
 BEGIN
+    PERFORM @schema@.coord_refuse_claim();
     LOOP
         COMMIT;
         EXIT WHEN @schema@.coord_try_semaphore_acquire(scope, id, permits, 0, true, within) IS NOT NULL;
@@ -1350,6 +1386,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
     deadline pg_catalog.timestamptz := @schema@.coord_deadline(COALESCE(timeout_ms, '-1'));
 BEGIN
+    PERFORM @schema@.coord_refuse_claim();
     FOR round IN 0..2147483647 LOOP
         COMMIT;
         EXIT WHEN @schema@.coord_guard_round('procedure', round, deadline, name, timeout_ms, lock_timeout_ms,
@@ -1536,6 +1573,7 @@ BEGIN
         PERFORM @schema@.coord_check_triggers('@schema@.coord_steps');
         INSERT INTO @schema@.coord_steps (step) VALUES (name) ON CONFLICT DO NOTHING;
         IF FOUND THEN
+            PERFORM set_config('dbcoord_portable.step', @schema@.coord_quoted(name), true);
             RETURN @schema@.coord_claimed(key, true);
         END IF;
         RAISE SQLSTATE 'DC000';

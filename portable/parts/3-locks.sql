@@ -267,6 +267,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
     deadline pg_catalog.timestamptz := coord_deadline(timeout_ms, scope);
 BEGIN
+    PERFORM coord_refuse_claim();
     LOOP
         COMMIT;
         EXIT WHEN coord_try_lock(scope, id, 0, mode, true, within);
@@ -391,6 +392,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
     deadline pg_catalog.timestamptz := coord_deadline(timeout_ms, scope);
 BEGIN
+    PERFORM coord_refuse_claim();
     LOOP
         COMMIT;
         EXIT WHEN coord_try_semaphore_acquire(scope, id, permits, 0, true, within) IS NOT NULL;

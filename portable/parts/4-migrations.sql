@@ -238,6 +238,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
     deadline pg_catalog.timestamptz := coord_deadline(COALESCE(timeout_ms, '-1'));
 BEGIN
+    PERFORM coord_refuse_claim();
     FOR round IN 0..2147483647 LOOP
         COMMIT;
         EXIT WHEN coord_guard_round('procedure', round, deadline, name, timeout_ms, lock_timeout_ms,

@@ -82,6 +82,7 @@ BEGIN
         PERFORM coord_check_triggers('@schema@.coord_steps');
         INSERT INTO coord_steps (step) VALUES (name) ON CONFLICT DO NOTHING;
         IF FOUND THEN
+            PERFORM set_config('dbcoord_portable.step', coord_quoted(name), true);
             RETURN coord_claimed(key, true);
         END IF;
         RAISE SQLSTATE 'DC000';

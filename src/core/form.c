@@ -73,8 +73,7 @@ form_run(Call *call, FunctionCallInfo fcinfo, Form form,
 		call->owner = callsite_lock_owner();
 	else if (form == FORM_PROCEDURE)
 	{
-		/* What a DO block did so far must not hinge on whether there is a wait. */
-		procedure_commit();
+		protect_commit_callers_work();
 		call->before_wait = drop_snapshot;
 	}
 

@@ -148,6 +148,22 @@ holds_newest_permit(Line line, bool session)
 	return NULL;
 }
 
+/* The name of one of the transaction's locks in this scope, or NULL. */
+const Label *
+holds_any_in_scope(const char *scope)
+{
+	dlist_iter iter;
+
+	dlist_foreach(iter, &transaction_holds)
+	{
+		const Hold *hold = dlist_container(Hold, node, iter.cur);
+
+		if (strcmp(hold->posting->label.scope, scope) == 0)
+			return &hold->posting->label;
+	}
+	return NULL;
+}
+
 static void
 create_ledger(void)
 {

@@ -59,6 +59,7 @@ extern void holds_abandon(Request *requests, int nrequests, int ngranted);
 extern Hold *holds_find(const LOCKTAG *tag, LOCKMODE mode, bool session);
 extern Hold *holds_find_unlost(const LOCKTAG *tag, LOCKMODE mode);
 extern Hold *holds_newest_permit(Line line, bool session);
+extern const Label *holds_any_in_scope(const char *scope);
 extern void holds_release(Hold *hold);
 extern void holds_unlock(Hold *hold);
 extern int64 holds_release_session(void);

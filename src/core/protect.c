@@ -19,6 +19,7 @@
 #include "core/protect.h"
 #include "core/report.h"
 #include "server/callsite.h"
+#include "server/transaction.h"
 #include "state/writers.h"
 
 /* What the commit is to refuse, unless the transaction does more. */
@@ -37,6 +38,24 @@ protect_refuse_at_commit(const char *what, const char *hint)
 	idle_lock = what;
 	idle_hint = hint;
 	callsite_forget_work();
+}
+
+/* What a DO block did before a procedure must not hinge on whether that waits. */
+void
+protect_commit_callers_work(void)
+{
+	const Label *step = holds_any_in_scope(SCOPE_ONCE);
+
+	if (step != NULL)
+		ereport(
+			ERROR, errcode(ERRCODE_INVALID_TRANSACTION_TERMINATION),
+			errmsg("this procedure cannot run under the claim of step %s",
+				   id_quoted(utf8_from_cstring(step->id))),
+			errdetail(
+				"It commits, which would record the step before it is done."),
+			errhint(
+				"Call it before coord_once, or COMMIT first if the step is done."));
+	procedure_commit();
 }
 
 static void

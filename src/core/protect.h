@@ -12,6 +12,7 @@
 #define HINT_BEGIN_OR_SESSION "Take it after BEGIN, or pass session => true."
 
 extern void protect_refuse_at_commit(const char *what, const char *hint);
+extern void protect_commit_callers_work(void);
 extern void protect_check_snapshot(const Call *call);
 extern void protect_before_read(void);
 

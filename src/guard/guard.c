@@ -182,9 +182,8 @@ take_guard(FunctionCallInfo fcinfo, Form form)
 	if (!grants_admit(&guard.call, form == FORM_TRY))
 		return false;
 
-	/* What a DO block did so far must not hinge on whether there is a wait. */
 	if (guard.commits)
-		procedure_commit();
+		protect_commit_callers_work();
 
 	if (find_session_guard(&terms.tag) != NULL && terms.session)
 		ereport(

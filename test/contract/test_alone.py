@@ -16,9 +16,11 @@ SHAPES = ["SELECT {}", "select 1, {}::text AS t, now(); -- UPDATE work; pg_sleep
           "SELECT * FROM {}", "VALUES (true), ({} IS NULL)", "SELECT WHERE {} IS NOT NULL",
           "WITH w AS (SELECT {}) SELECT (SELECT count(*) FROM w)", "(SELECT {}) UNION SELECT NULL",
           "SELECT count({}) FROM generate_series(1, 2)", "EXPLAIN ANALYZE SELECT {}",
+          "SELECT {}, $$; pg_sleep($1)$$",
           "SELECT {}, coord_lock('t', coord_key('a', 1)), coord_once('other')"]
 WORKING = ["SELECT {} FROM work", "INSERT INTO work SELECT 2 WHERE {} IS NOT NULL",
            "SELECT {}, pg_sleep(0)", "SELECT {}, total()", "SELECT total(), {}",
+           "SELECT {}, ARRAY[total()]", "SELECT {}, 7#total()",
            "SELECT {}, (SELECT count(*) FROM pg_am)", "CREATE TEMP TABLE copy AS SELECT {} AS c",
            "SELECT {}; SELECT 1", "SELECT 1; SELECT {}", "DO $$ BEGIN PERFORM {}; END $$",
            "DO $$ DECLARE r record; BEGIN FOR r IN SELECT {} LOOP END LOOP; END $$"]
@@ -128,3 +130,18 @@ def test_a_pipeline_is_one_transaction(db, worker, call, prepare):
 def test_a_call_that_takes_nothing_is_not_refused(holder, worker):
     assert worker.one("SELECT coord_lock_many('s', '{}'::int[])")
     assert not worker.one("SELECT coord_try_lock('account', 42)")
+
+
+@pytest.mark.parametrize("call", ["coord_lock_acquire('s', 1)", "coord_permit_acquire('s', 1, 1)",
+                                  "coord_migrate_acquire()"])
+def test_a_procedure_does_not_commit_a_step_before_its_work(db, worker, call):
+    step = "IF coord_once('seed') THEN {} INSERT INTO work VALUES (2); END IF;"
+    with raises("2D000") as error:
+        worker.run(f"DO $$ BEGIN {step.format(f'CALL {call};')} END $$")
+    assert '"seed"' in error.value.diag.message_primary
+    assert_nothing_is_left(db, worker)
+
+    undone = "BEGIN PERFORM coord_once('undone'); RAISE 'no'; EXCEPTION WHEN others THEN END;"
+    step = step.format("")
+    worker.run(f"DO $$ BEGIN {step} COMMIT; {step} {undone} CALL {call}; END $$")
+    assert worker.one("SELECT total()") == 3 and held(db, worker)

@@ -194,12 +194,16 @@ IN_CTE = f"WITH l AS (SELECT {LOCK}) INSERT INTO bookings SELECT 1 FROM l WHERE 
     f"UPDATE seats SET sold = (SELECT count(*) FROM bookings) WHERE {LOCK}",
     f"MERGE INTO bookings USING (SELECT {LOCK}) l ON seat = 1"
     " WHEN NOT MATCHED THEN INSERT VALUES (1)",
-    pytest.param(f"INSERT INTO bookings SELECT 1 WHERE CASE WHEN {LOCK} THEN is_free() END",
-                 marks=pytest.mark.native("Old snapshots"))])
+    f"INSERT INTO bookings SELECT 1 WHERE CASE WHEN {LOCK} THEN is_free() END",
+    f"DO $$ DECLARE r record; BEGIN FOR r IN {IN_CTE} RETURNING seat LOOP END LOOP; END $$",
+    "SELECT book()", "DO $$ BEGIN PERFORM book_atomic(); END $$",
+    f"DO $$ BEGIN EXECUTE $q$ /* tagged */ {IN_CTE} $q$; END $$"])
 def test_a_writing_statement_that_locks_and_reads(db, first, session, statement):
     if statement.startswith("MERGE") and db.server.installation.major < 15:
         pytest.skip("this server has no MERGE")
-    session.run(f"CREATE FUNCTION is_free() RETURNS bool STABLE LANGUAGE sql AS $$ {FREE} $$")
+    session.run(f"""CREATE FUNCTION is_free() RETURNS bool STABLE LANGUAGE sql AS $$ {FREE} $$;
+        CREATE FUNCTION book() RETURNS void LANGUAGE sql AS $$ {IN_CTE} $$;
+        CREATE FUNCTION book_atomic() RETURNS void LANGUAGE sql BEGIN ATOMIC {IN_CTE}; END""")
     hold_and_book(first)
     with stale(db):
         after_wait(db, first, session, statement)
@@ -213,13 +217,17 @@ def test_a_writing_statement_that_locks_and_reads(db, first, session, statement)
     f"WITH l AS (SELECT {LOCK}) UPDATE seats s SET id = 1, sold = s.sold + 1 FROM l",
     f"WITH u AS (UPDATE seats SET sold = sold + 1 WHERE {LOCK} RETURNING id)"
     " INSERT INTO bookings SELECT id FROM u",
+    f"UPDATE seats SET sold = two() WHERE {LOCK}", "SELECT recount()",
     "UPDATE seats SET sold = sell() FROM (SELECT count(*) FROM bookings) b",
     f"""DO $$ DECLARE r record; BEGIN FOR r IN SELECT FROM seats, generate_series(1, 99) LOOP
         UPDATE seats SET sold = 2 WHERE {LOCK}; END LOOP; END $$""",
     f"SELECT {LOCK}; UPDATE seats SET sold = (SELECT count(*) + 1 FROM bookings)"])
 def test_statements_that_are_right_under_read_committed(db, first, session, statement):
     session.run(f"""CREATE FUNCTION sell() RETURNS int LANGUAGE plpgsql AS $$ BEGIN
-                    PERFORM {LOCK}; RETURN (SELECT count(*) + 1 FROM bookings); END $$""")
+                    PERFORM {LOCK}; RETURN (SELECT count(*) + 1 FROM bookings); END $$;
+                    CREATE FUNCTION two() RETURNS int STABLE LANGUAGE sql AS 'SELECT 2';
+                    CREATE FUNCTION recount() RETURNS void LANGUAGE sql AS $$ SELECT {LOCK};
+                    UPDATE seats SET sold = (SELECT count(*) + 1 FROM bookings) $$""")
     hold_and_book(first)
     first.run("UPDATE seats SET sold = 1")
     session.run("BEGIN; TABLE seats; TABLE bookings")
