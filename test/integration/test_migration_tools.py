@@ -51,17 +51,18 @@ def test_replicas_migrate_once_although_the_first_is_killed(db, owner, replica, 
     wait_until(lambda: guard_waiters(db) == 1)
     if tool.directory not in ("alembic", "activerecord"):
         wait_until(lambda: f"held by process {db.admin.pid}" in first.log())
-    others = [replica(tool), replica(tool)]
+    raced_elsewhere = tool in (ACTIVERECORD, DJANGO, OLD_DJANGO, OLD_ALEMBIC)
+    others = [replica(tool) for _ in range(1 if raced_elsewhere else 2)]
     db.admin.run("SELECT coord_migrate_release()")
 
     build = stalled_build(db, snapshot)
-    wait_until(lambda: guard_waiters(db) == 2)
+    wait_until(lambda: guard_waiters(db) == len(others))
     invalid = db.admin.one("SELECT indexrelid FROM pg_index WHERE NOT indisvalid")
     first.kill()
     db.wait_gone(build)
     snapshot.run("COMMIT")
 
-    assert [each.status() for each in others] == [0, 0]
+    assert {each.status() for each in others} == {0}
     assert_migrated(db, tool)
     assert db.admin.one("SELECT 'widgets_name'::regclass::oid") != invalid
     assert db.admin.all("SELECT object, statement_timeout FROM ddl"

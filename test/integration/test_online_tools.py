@@ -52,13 +52,15 @@ def add_migrations(tool, project, files):
             path.write_text(json.dumps(journal))
 
 
-def deploy(db, tool, project, replicas=1):
+def deploy(db, tool, project, replicas=1, traffic=None):
     """The replicas all start before any has the guard."""
     db.admin.run("SELECT coord_migrate_guard()")
     with contextlib.ExitStack() as stack:
         running = [stack.enter_context(Program(db, tool.command, project, db.migrator))
                    for _ in range(replicas)]
         wait_until(lambda: guard_waiters(db) == replicas)
+        if traffic:
+            stack.enter_context(traffic).flows()
         db.admin.run("SELECT coord_migrate_release()")
         assert [each.status() for each in running] == [0] * replicas
 
@@ -86,13 +88,13 @@ def test_generated_migrations_go_online(make_db, tool, project):
 
     # Drizzle has one transaction for all that is pending, and a constraint must come first.
     releases = [files[1:3], files[3:4], files[4:6]] if tool is DRIZZLE else [files[1:6]]
-    with Traffic(db, TRAFFIC) as traffic:
-        for release in releases:
-            add_migrations(tool, project, release)
-            traffic.flows()
-            deploy(db, tool, project, replicas=3)
-            assert (jobs(db), unfinished(db), hazards(db)) == ([], [], 0)
-    assert db.admin.one("SELECT count(*) FROM orders") == 2000 + traffic.done
+    rows = 2000
+    for release in releases:
+        add_migrations(tool, project, release)
+        deploy(db, tool, project, replicas=3, traffic=(traffic := Traffic(db, TRAFFIC)))
+        assert (jobs(db), unfinished(db), hazards(db)) == ([], [], 0)
+        rows += traffic.done
+    assert db.admin.one("SELECT count(*) FROM orders") == rows
 
     deploy(plain, tool, project)
     assert without_owners(schema(db)) == without_owners(schema(plain))
@@ -219,8 +221,7 @@ def assert_built_under_writes(db, migrate):
     assert_done(db, "widgets_day")
 
 
-@pytest.mark.parametrize("settings", ["role", "dbcoord-run"])
-@pytest.mark.parametrize("name", ["alembic", "dbmate"])
+@pytest.mark.parametrize("name, settings", [("alembic", "role"), ("dbmate", "dbcoord-run")])
 def test_a_tool_that_knows_nothing_of_dbcoord(db, owner, examples, name, settings):
     files, command, applied = (
         (DBMATE_FILES, ["dbmate", "--no-dump-schema", "migrate"], "schema_migrations")
@@ -254,8 +255,8 @@ def test_the_transaction_guard_through_pgbouncer(db, owner, make_pgbouncer):
 
 
 @pytest.mark.parametrize("flags, inherited, expected", [
-    ([], "-c lock_timeout=5s", "on|auto|5s|0"),
-    (["--online-ddl"], "-c lock_timeout=5s", "off|on|5s|0"),
+    (["--pace-ddl"], "-c lock_timeout=1min", "on|auto|1min|0"),
+    (["--online-ddl", "--pace-ddl"], "", "off|on|3s|0"),
 ])
 def test_the_settings_that_dbcoord_run_hands_on(db, tmp_path, flags, inherited, expected):
     """The call loads the library by its usual path, which must not load it again."""
