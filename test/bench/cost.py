@@ -1,4 +1,4 @@
-"""What an uncontended lock costs, beside the stock call and the usual wrappers."""
+"""What an uncontended lock costs, against the stock call and the usual wrappers."""
 
 from functools import partial
 
@@ -59,11 +59,12 @@ def throughput(server, name, scripts, clients=1, rounds=5, protocol="prepared", 
 def bare_key(server):
     with one_core(server):
         for name, call, protocol, options in [
-                ("A transaction with a lock, prepared", BOUNDED, "prepared", {"headline": True}),
+                ("A transaction with a lock, prepared", BOUNDED, "prepared",
+                 {"headline": True, "at_least": 0.95}),
                 ("A transaction with a lock, unprepared", BOUNDED, "simple",
                  {"headline": True, "at_least": 0.9}),
                 ("The same with every argument written out", IN_FULL, "simple", {})]:
-            yield throughput(server, f"{name}, beside a bare key",
+            yield throughput(server, f"{name}, against a bare key",
                              [transaction(each.format(":id")) for each in (call, BARE)],
                              protocol=protocol, **options)
 
@@ -73,13 +74,13 @@ def hashed_name(server):
         ours, stock = interleave("loop", 41, *(
             partial(microseconds_per_lock, conn, call.format("i"), 30_000)
             for call in (OURS, STOCK)))
-    yield Result("Lock and commit in a server-side loop, beside a hashed name", "µs", ours, stock,
+    yield Result("Lock and commit in a server-side loop, against a hashed name", "µs", ours, stock,
                  at_most=1.15)
-    yield throughput(server, "A transaction with a lock, 4 clients, beside a hashed name",
+    yield throughput(server, "A transaction with a lock, 4 clients, against a hashed name",
                      [transaction(call.format(":id")) for call in (OURS, STOCK)], 4,
                      at_least=0.95)
     with one_core(server):
-        yield throughput(server, "Three levels, beside three stock calls in one statement",
+        yield throughput(server, "Three levels, against three stock calls in one statement",
                          [transaction(OUR_TREE), transaction(", ".join(STOCK_TREE))],
                          at_least=0.95)
 
@@ -90,15 +91,15 @@ def wrappers(server):
         ours, wrapped = interleave("wrapper", 5, *(
             lambda call=call: 1e6 / microseconds_per_lock(conn, call.format("i"), 20_000)
             for call in (OURS, WRAPPED)))
-    yield Result("Server-side loop, beside a PL/pgSQL wrapper with statistics", "/s",
+    yield Result("Server-side loop, against a PL/pgSQL wrapper with statistics", "/s",
                  ours, wrapped, at_least=2.5)
-    yield throughput(server, "Over the wire, 4 clients, beside that wrapper",
+    yield throughput(server, "Over the wire, 4 clients, against that wrapper",
                      [transaction(call.format(":id")) for call in (OURS, WRAPPED)], 4,
                      at_least=2.5)
 
     recipe = "SET LOCAL lock_timeout = '10s';\n" + "".join(f"SELECT {c};\n" for c in STOCK_TREE)
     with one_core(server):
-        yield throughput(server, "Three-level transaction, beside the client recipe",
+        yield throughput(server, "Three-level transaction, against the client recipe",
                          [f"BEGIN;\n{body}COMMIT;" for body in (f"SELECT {OUR_TREE};\n", recipe)],
                          at_least=1.5, headline=True)
 
@@ -108,7 +109,7 @@ def burst(server):
     scripts = [f"BEGIN;\nSELECT {call};\n\\sleep 10 ms\nCOMMIT;"
                for call in (own_sandbox, "pg_advisory_xact_lock(1)")]
     for clients, target in ((32, 28), (64, 50)):
-        name = f"{clients} clients holding 10 ms, own sandboxes beside one key"
+        name = f"{clients} clients holding 10 ms, own sandboxes, against one key"
         ours, one_key = interleave(name, 3, *(
             partial(pgbench, server, VARIABLES + script, clients, 2, DEFINE)
             for script in scripts))

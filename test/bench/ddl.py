@@ -92,7 +92,7 @@ def pacing(server):
 
     paced, plain = interleave("blocked DDL", 3, *(
         partial(worst_insert_behind_blocker, server, paced) for paced in (True, False)))
-    yield Result("Worst insert behind blocked DDL, beside plain lock_timeout", "ms", paced, plain,
+    yield Result("Worst insert behind blocked DDL, against plain lock_timeout", "ms", paced, plain,
                  at_most=1 / 50, headline=True)
     yield Result("From the blocker's commit to the DDL's", "ms",
                  *interleave("unblocked DDL", 5, partial(delay_after_blocker, server)))

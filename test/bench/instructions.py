@@ -86,21 +86,21 @@ def as_app(conn, count):
 
 # For each: a short name, what it is, dbcoord's work, the other's, and a target.
 COMPARISONS = [
-    ("lookup", "A prepared lookup with dbcoord loaded, beside without",
+    ("lookup", "A prepared lookup with dbcoord loaded, against not loaded",
      lookups(OURS.format(1)), lookups(1), 1.01),
-    ("loop", "Lock and commit in a server-side loop, beside a hashed name",
+    ("loop", "Lock and commit in a server-side loop, against a hashed name",
      in_loop(OURS), in_loop(STOCK), None),
-    ("grant", "The same in a scope with a grant, beside one without",
+    ("grant", "The same in a scope with a grant, against one without",
      with_grant(on_connection(as_app)), on_connection(as_app), 1.01),
-    ("wire", "A prepared lock, beside a bare key",
+    ("wire", "A prepared lock, against a bare key",
      selecting(BOUNDED.format(":id")), selecting(BARE.format(":id")), None),
-    ("unprepared", "An unprepared lock, beside a bare key",
+    ("unprepared", "An unprepared lock, against a bare key",
      *(selecting(call.format(":id"), protocol="simple") for call in (BOUNDED, BARE)), None),
     ("full", "The same with every argument written out",
      *(selecting(call.format(":id"), protocol="simple") for call in (IN_FULL, BARE)), None),
-    ("session", "A session lock among 1,000, beside among 100",
+    ("session", "A session lock among 1,000, against 100",
      session_locks(1000), session_locks(100), FLAT),
-    ("lease", "Lease acquire and release, beside a hand-written table",
+    ("lease", "Lease acquire and release, against a hand-written table",
      by_pgbench(ID + LEASE), by_pgbench(ID + TABLE_LEASE), None),
 ]
 

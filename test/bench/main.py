@@ -49,7 +49,8 @@ def table_row(result):
     if result.met is not None:
         target = f"≥ {result.at_least:g}" if result.at_most is None else f"≤ {result.at_most:g}"
         target += "" if result.met else ", **missed**"
-    return f"| {result.name} | {ours} | {theirs} | {ratio} | {target} |"
+    name, _, other = result.name.partition(", against ")
+    return f"| {name} | {other} | {ours} | {theirs} | {ratio} | {target} |"
 
 
 def draw(results, path):
@@ -92,7 +93,8 @@ def main():
     print(file=sys.stderr)
     print(f"PostgreSQL {version}")
     for headline in (True, False):
-        print("\n| Measure | dbcoord | Other | Ratio | Target |\n|---|---|---|---|---|")
+        print("\n| Measure | Compared with | dbcoord | Other | Ratio | Target |")
+        print("|---" * 6 + "|")
         print("\n".join(table_row(result) for result in results if result.headline == headline))
     draw(results, args.chart)
     print(f"\nChart: {args.chart}")

@@ -163,8 +163,8 @@ def backfill(server):
         partial(run, "UPDATE big SET n = -id"))
     yield Result(f"Worst stall, backfill in batches of {BATCH} ms", "ms", column(ours, 1),
                  at_most=2 * BATCH)
-    yield Result("The same, beside one UPDATE", "ms", column(ours, 1), column(one, 1))
-    yield Result("Time of the backfill, beside one UPDATE", "s", column(ours, 0), column(one, 0),
+    yield Result("The same, against one UPDATE", "ms", column(ours, 1), column(one, 1))
+    yield Result("Time of the backfill, against one UPDATE", "s", column(ours, 0), column(one, 0),
                  at_most=1.5)
 
 
@@ -176,5 +176,5 @@ def watching(server):
         watched.execute("SET dbcoord.online_ddl = 'limit'; SELECT coord_migrate_guard()")
         ours, theirs = interleave("watching", 200, *(
             partial(seconds, conn, rewrite) for conn in (watched, plain)))
-    yield Result("A rewrite with nobody waiting, watched beside unguarded", "s", ours, theirs,
+    yield Result("A rewrite with nobody waiting, watched, against no guard", "s", ours, theirs,
                  at_most=1.02)

@@ -1,4 +1,4 @@
-"""The portable edition, beside the stock call and the usual wrapper."""
+"""The portable edition, against the stock call and the usual wrapper."""
 
 from cluster import Cluster
 from cost import BARE, OUR_TREE, OURS, WRAPPED, WRAPPER, throughput, transaction
@@ -13,8 +13,8 @@ def portable(server):
             conn.execute(PORTABLE.read_text())
             conn.execute(WRAPPER)
         for name, scripts, target in [
-                ("a lock, beside a bare key", [ours, stock], 0.7),
-                ("three levels, beside one bare key", [transaction(OUR_TREE), stock], 0.45),
-                ("a lock, beside a wrapper with statistics",
+                ("a lock, against a bare key", [ours, stock], 0.7),
+                ("three levels, against one bare key", [transaction(OUR_TREE), stock], 0.45),
+                ("a lock, against a wrapper with statistics",
                  [ours, transaction(WRAPPED.format(":id"))], 1)]:
             yield throughput(plain, f"Portable edition: {name}", scripts, rounds=3, at_least=target)

@@ -64,7 +64,7 @@ def redis_cycles(port):
 def redis(server):
     with service(lambda port, directory: ["redis-server", "--bind", LOOPBACK, "--port", str(port),
                                           "--dir", directory, "--save", ""]) as port:
-        yield Result("Session lock and unlock on loopback, beside Redis", "/s", *interleave(
+        yield Result("Session lock and unlock on loopback, against Redis", "/s", *interleave(
             "Redis", 5, partial(pgbench, server, ID + SESSION_LOCK, args=("-h", LOOPBACK)),
             partial(redis_cycles, port)))
 
@@ -87,7 +87,7 @@ def cycles_per_second(cycle):
 def leases(server):
     with connect(server) as conn:
         conn.execute(TABLE)
-    yield Result("Lease acquire and release, beside a hand-written table", "/s", *interleave(
+    yield Result("Lease acquire and release, against a hand-written table", "/s", *interleave(
         "leases", 21, *(partial(pgbench, server, ID + script, args=("-h", LOOPBACK))
                         for script in (LEASE, TABLE_LEASE))), at_least=0.9)
 
@@ -105,6 +105,6 @@ def leases(server):
             etcd("lock/unlock", key=etcd("lock/lock", name="am9i", lease=lease)["key"])
 
         lease = etcd("lease/grant", TTL=600)["ID"]
-        yield Result("The same from Python, beside etcd's lock", "/s", *interleave(
+        yield Result("The same from Python, against etcd's lock", "/s", *interleave(
             "etcd", 5, *(partial(cycles_per_second, cycle) for cycle in (ours, theirs))),
             at_least=1)

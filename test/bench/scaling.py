@@ -36,10 +36,10 @@ def in_one_transaction(server, locks):
 
 def flat_time(server):
     with connect(server) as conn:
-        yield Result("100 connections, 1,000 locks and 100 scopes, beside a tenth", "µs",
+        yield Result("100 connections, 1,000 locks and 100 scopes, against a tenth", "µs",
                      *interleave("crowd", 21, *(partial(crowded, server, conn, size)
                                                 for size in (100, 10))), at_most=FLAT)
-        yield Result("A lock among 1,000 in its transaction, beside among 100", "µs",
+        yield Result("A lock among 1,000 in its transaction, against 100", "µs",
                      *interleave("many", 41, *(partial(in_one_transaction, server, locks)
                                                for locks in (1000, 100))), at_most=FLAT)
 
@@ -53,14 +53,14 @@ def flat_memory(server):
             return int(re.search(r"RssAnon:\s*(\d+)", status)[1])
 
         before = kilobytes_after(10_000)
-        yield Result("Backend memory after 10 million ids, beside after 10,000", "kB",
+        yield Result("Backend memory after 10 million ids, against after 10,000", "kB",
                      [kilobytes_after(10_000_000)], [before], at_most=1.01)
 
 
 def views(server):
     for locks in (500, 5000):
         with holders(server, 10, locks // 10):
-            yield Result(f"Reading coord_locks at {locks:,} locks, beside pg_locks", "ms",
+            yield Result(f"Reading coord_locks at {locks:,} locks, against pg_locks", "ms",
                          *interleave("views", 9, *(
                              lambda view=view: 1000 / pgbench(server, f"SELECT * FROM {view}")
                              for view in ("coord_locks", "pg_locks"))), at_most=3)

@@ -26,7 +26,7 @@ def free_permit(server):
             ours, lock = interleave("free permit", 21, *(
                 partial(microseconds_per_lock, conn, call, CALLS)
                 for call in (f"{call})", f"coord_lock('export', {permits + 1})")))
-        yield Result(f"A free permit, with {taken:,} of {permits:,} taken, beside a lock", "µs",
+        yield Result(f"A free permit, with {taken:,} of {permits:,} taken, against a lock", "µs",
                      ours, lock, at_most=1.5)
 
 
@@ -84,7 +84,7 @@ def permit_handoff(server):
         for waiters in (20, 200):
             ours, lock = interleave(f"{waiters} waiters", 5, *(
                 partial(median_handoff, conns[:waiters + 1], calls) for calls in (PERMIT, LOCK)))
-            yield Result(f"Hand-off of a permit, p50, with {waiters} waiters, beside a lock", "µs",
+            yield Result(f"Hand-off of a permit, p50, with {waiters} waiters, against a lock", "µs",
                          ours, lock, at_most=3)
-        yield Result("CPU of 200 idle waiters for a permit, beside for a lock", "% of a core",
+        yield Result("CPU of 200 idle waiters for a permit, against a lock", "% of a core",
                      *([idle_percent(conns, calls)] for calls in (PERMIT, LOCK)))

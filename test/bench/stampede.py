@@ -43,7 +43,7 @@ def timeouts(server):
         holder.execute("SELECT coord_lock('hot', 1, session => true), pg_advisory_lock(1)")
         for conn in conns:
             conn.execute("SET lock_timeout = 400")
-        yield Result("400 waiters time out together, CPU of each, beside stock", "µs", *interleave(
+        yield Result("400 waiters time out together, CPU of each, against stock", "µs", *interleave(
             "timeouts", 9, *(partial(time_out_together, conns, f"SELECT {call}") for call in (
                 "coord_lock('hot', 1, 400)", "pg_advisory_xact_lock(1)"))), at_most=2)
 
@@ -56,7 +56,7 @@ def waiters(server):
             conn.execute("SET dbcoord.step_aside = off")
         yield Result("The same, if they cannot step aside", "% of a core",
                      [idle_percent(conns, GUARD)], at_most=2)
-        yield Result("Lease hand-off with 200 waiters, beside 20", "µs", *interleave(
+        yield Result("Lease hand-off with 200 waiters, against 20", "µs", *interleave(
             "lease hand-off", 3, *(partial(median_handoff, conns[:size + 1], LEASE)
                                    for size in (200, 20))), at_most=1.5)
 
@@ -72,7 +72,7 @@ def renewals(server):
 
     with crowd(server, 2) as conns:
         conns[0].execute(TABLE)
-        yield Result("8,640 renewals under an old snapshot, beside a plain UPDATE", "ms",
+        yield Result("8,640 renewals under an old snapshot, against a plain UPDATE", "ms",
                      *interleave("renewals", 5, partial(
                          renew, *conns, "SELECT coord_lease_acquire('job', 1, 'me', 30000)",
                          "PERFORM coord_lease_renew({}, 30000)"), partial(
@@ -96,9 +96,9 @@ def many_leases(server):
             INSERT INTO coord_lease_store SELECT n, 'scope' || n % 10, n, 'me', 'postgres', now(),
                 now() + '1 day' FROM generate_series(1, 1000000) n""")
         loader.execute("VACUUM ANALYZE coord_lease_store")
-        yield Result("Memory of coord_metrics() with a million leases, beside none", "kB",
+        yield Result("Memory of coord_metrics() with a million leases, against none", "kB",
                      [peak_kilobytes()], [before], at_most=1.2)
-        yield Result("Its time, beside a GROUP BY", "ms", *interleave("metrics", 5, *(
+        yield Result("Its time, against a GROUP BY", "ms", *interleave("metrics", 5, *(
             lambda query=query: seconds(conn, query) * 1e3 for query in (
                 "SELECT coord_metrics()", "SELECT scope, count(*), min(acquired_at)"
                 " FROM coord_lease_store WHERE expires_at > now() GROUP BY scope"))), at_most=1)
@@ -126,7 +126,7 @@ def long_migrations(server):
                  each("CREATE TABLE t%s (n int)", 4000)),
                 ("20,000 INSERT after altering 2,000 partitions", "ALTER TABLE p ADD m int",
                  each("INSERT INTO log VALUES (%s)", 20_000))]:
-            yield Result(f"{name}, beside no guard", "ms", *interleave(name, 5, *(
+            yield Result(f"{name}, against no guard", "ms", *interleave(name, 5, *(
                 partial(migrate, conn, guarded, *work) for guarded in (True, False))), at_most=1.2)
 
 
@@ -143,6 +143,6 @@ def many_holds(server):
         for conn, holds in zip(conns, (100_000, 1000)):
             conn.execute(f"SELECT count(coord_lock('s{holds}', n, session => true))"
                          f" FROM generate_series(1, {holds}) n")
-        yield Result("A stock lock and unlock beside 100,000 session holds, against 1,000", "µs",
+        yield Result("A stock lock and unlock among 100,000 session holds, against 1,000", "µs",
                      *interleave("holds", 3, *(partial(stock_pair, conn) for conn in conns)),
                      at_most=2)

@@ -28,7 +28,7 @@ def handoff(server):
             lambda calls=calls: [one_handoff(holder, waiter, *calls) for _ in range(500)]
             for calls in (OURS, STOCK)))
     for percent in (50, 99):
-        yield Result(f"Hand-off to the next waiter, p{percent}, beside stock", "µs",
+        yield Result(f"Hand-off to the next waiter, p{percent}, against stock", "µs",
                      *([percentile(times, percent) for times in side] for side in (ours, stock)),
                      at_most=1.5)
 

@@ -20,9 +20,9 @@ def test_sql_examples_run(make_db, page):
     """A page's blocks run in order, in one session on a new database."""
     script = "".join(sql_blocks(page))
     db = make_db(extension="CREATE EXTENSION" not in script)
-    output = db.server.run("psql", "-X", "-v", "ON_ERROR_STOP=1", "-e",
-                           dbname=db.name, input=script)
-    assert script.split()[-1] in output or "--" in script.splitlines()[-1]
+    output = db.server.run("psql", "-XAt", "-v", "ON_ERROR_STOP=1",
+                           dbname=db.name, input=f"{script}SELECT 'the end';")
+    assert output.splitlines()[-1] == "the end"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
