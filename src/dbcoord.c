@@ -260,7 +260,7 @@ after_transaction(bool commit)
 	protect_after_transaction();
 	watch_after_transaction();
 	if (!commit)
-		helper_after_abort(TopSubTransactionId);
+		helper_withdraw_since(TopSubTransactionId);
 	helper_after_transaction();
 	worker_after_transaction();
 }
@@ -270,7 +270,7 @@ static pg_noinline void
 after_subabort(void)
 {
 	holds_after_subabort(GetCurrentSubTransactionId());
-	helper_after_abort(GetCurrentSubTransactionId());
+	helper_withdraw_since(GetCurrentSubTransactionId());
 	guard_settings_follow();
 }
 

@@ -14,7 +14,7 @@
  * allows.
  *
  * All of it is in subtransactions.  If the enclosing one is rolled back, so is the
- * work: see helper_after_abort.
+ * work: see helper_withdraw_since.
  */
 #include "postgres.h"
 
@@ -25,6 +25,7 @@
 #include "utils/builtins.h"
 #include "utils/fmgrprotos.h"
 #include "utils/inval.h"
+#include "utils/resowner.h"
 
 #include "base/compat.h"
 #include "catalog/pg_collation.h"
@@ -44,6 +45,7 @@ typedef struct Batch
 	List *work; /* of Ahead */
 	bool own_snapshot_is_old;
 	bool done;
+	ResourceOwner caller;
 } Batch;
 
 /*
@@ -121,6 +123,18 @@ scan(const Ahead *ahead)
 								   job_reserved_name(ahead->job));
 }
 
+/* If the work gives way, this lock outlasts it. */
+static void
+lock_table(Batch *batch, Oid table)
+{
+	ResourceOwner own = CurrentResourceOwner;
+
+	LockRelationOid(table, ShareUpdateExclusiveLock);
+	CurrentResourceOwner = batch->caller;
+	LockRelationOid(table, ShareUpdateExclusiveLock);
+	CurrentResourceOwner = own;
+}
+
 /* No unique index is ready, and so refuses anything, until all scans have passed. */
 static void
 do_slow_part(void *arg)
@@ -138,7 +152,7 @@ do_slow_part(void *arg)
 
 		if (ahead->step->kind != STEP_INDEX)
 			continue;
-		LockRelationOid(table, ShareUpdateExclusiveLock);
+		lock_table(batch, table);
 		if (!ahead_is_intact(ahead) || !relation_form(table).relhasindex)
 			return; /* see index_announce */
 		indexes = lappend(indexes, lfirst(cell));
@@ -228,11 +242,19 @@ ahead_begin(List *steps)
 bool
 ahead_do(List *work, bool own_snapshot_is_old)
 {
-	Batch batch = {work, own_snapshot_is_old};
+	Batch batch = {work, own_snapshot_is_old, .caller = CurrentResourceOwner};
 	ErrorData *error = subtransaction_try(try_slow_part, &batch);
+	ListCell *cell;
 
 	if (error != NULL)
 		rethrow_with_own_names(error, work);
+
+	/* The DDL that comes next must not adopt or copy a temporary index. */
+	if (!batch.done)
+		helper_withdraw_since(GetCurrentSubTransactionId());
+	foreach(cell, work)
+		relation_weaken_lock(((Ahead *) lfirst(cell))->step->table,
+							 ShareUpdateExclusiveLock, NoLock);
 	return batch.done;
 }
 

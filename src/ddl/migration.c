@@ -99,7 +99,7 @@ run_utility(void *arg)
 
 	if (pacing_is_on() &&
 		(statement.treatment == TREAT_PACED || IsA(node, CommentStmt)))
-		settle_missing_indexes(&statement);
+		settle_missing_indexes(node, &statement);
 	settle_statement(node, &statement);
 
 	advice_prepare(&running->subject);

@@ -24,6 +24,7 @@
 #include "job/job.h"
 #include "job/worker.h"
 #include "pace/pace.h"
+#include "plan/traits.h"
 #include "server/timeouts.h"
 #include "server/verify.h"
 #include "state/config.h"
@@ -163,7 +164,9 @@ judge(Online *online, List **matched)
 			step->way == WAY_AHEAD ? take_ahead(&spare, step) : NULL;
 
 		if (step->kind == STEP_INDEX &&
-			index_state(step->object) != INDEX_UNREADY)
+			(index_state(step->object) != INDEX_UNREADY ||
+			 (ahead != NULL &&
+			  !indexes_compute_the_same(ahead->index, step->object))))
 			return false;
 		if (step->kind == STEP_FOREIGN_KEY && step->way == WAY_PROVED)
 			verify_foreign_key(step->foreign_key, true);

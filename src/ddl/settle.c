@@ -41,7 +41,7 @@ typedef struct Release
 	TimestampTz since;
 } Release;
 
-/* All Jobs; or NIL if they cannot be read without a wait, or acted on. */
+/* All Jobs, or NIL if we cannot act.  Only who may have some waits for the store. */
 static List *
 look_at_jobs(void)
 {
@@ -50,7 +50,9 @@ look_at_jobs(void)
 
 	/* LOCK has no snapshot, and must take none. */
 	if (!ActiveSnapshotSet() || IsInParallelMode() || RecoveryInProgress() ||
-		(store = job_store_try_open()) == NULL)
+		(store = jobs_have_own() || config_guard_name[0] != '\0'
+					 ? job_store_open(AccessShareLock)
+					 : job_store_try_open()) == NULL)
 		return NIL;
 	jobs = jobs_find_all();
 	table_close(store, AccessShareLock);
@@ -106,7 +108,7 @@ finish_wanted(void *arg)
 		Job *leader;
 
 		if (job->finding == OBJECT_MISSING || job->finding == OBJECT_FINISHED ||
-			!owns_table(job->relid, GetUserId()))
+			!(job_is_own(job) || owns_table(job->relid, GetUserId())))
 			continue;
 		while ((leader = unconstify(Job *, job_leader(job, jobs))) != job &&
 			   leader->finding == OBJECT_PENDING && leader->error == NULL &&
@@ -144,8 +146,6 @@ is_needed(const Job *job, const Job *leader, void *arg)
 	if (leader->kind == job->kind && leader->finding == OBJECT_MISSING)
 		return false;
 	return (job->finding == OBJECT_PENDING || job->finding == OBJECT_BUILT) &&
-		   (needs->tables == NIL ||
-			list_member_oid(needs->tables, job->relid)) &&
 		   job->kind->is_needed(job, needs);
 }
 
@@ -265,10 +265,11 @@ try_to_restore(void *job)
 
 /*
  * A migration must find the indexes that a dump has left out, and that of a
- * failed job if it names it.  If one cannot be made, its job will say why.
+ * failed job if it names it or may change its definition.  If one cannot be made,
+ * its job will say why.
  */
 void
-settle_missing_indexes(const Statement *statement)
+settle_missing_indexes(const Node *node, const Statement *statement)
 {
 	List *jobs =
 		statement->tables != NIL && !XactReadOnly ? look_at_jobs() : NIL;
@@ -284,7 +285,8 @@ settle_missing_indexes(const Statement *statement)
 			continue;
 		if (names_index(statement, job))
 			tables = list_concat(tables, relation_family(job->relid));
-		else if (job->error != NULL || !list_member_oid(tables, job->relid))
+		else if ((job->error != NULL && !statement_moves_columns(node)) ||
+				 !list_member_oid(tables, job->relid))
 			continue;
 
 		error = subtransaction_try(try_to_restore, job);

@@ -10,7 +10,8 @@
 
 #include "plan/statement.h"
 
-extern void settle_missing_indexes(const Statement *statement);
+extern void settle_missing_indexes(const Node *node,
+								   const Statement *statement);
 extern void settle_dropped_indexes(const Statement *statement);
 extern void settle_statement(const Node *node, const Statement *statement);
 extern void settle_query(Query *query);

@@ -60,6 +60,13 @@ waits_for_writer(const Job *job)
 		   !index_serves_new_queries(job->found);
 }
 
+static bool
+waits_for_us(const Job *job)
+{
+	return waits_for_writer(job) &&
+		   GetLatestSnapshot()->xmin == GetTopTransactionIdIfAny();
+}
+
 /* The lock whose holder has to get on, for this job to. */
 static LockRef
 job_obstacle(const Job *job)
@@ -193,6 +200,7 @@ are_jobs_done(Call *call)
 	Await *await = (Await *) call;
 	Instant looked = instant_now();
 	const Job *awaited = NULL;
+	const Job *held_up = NULL;
 	List *holders = NIL;
 	List *jobs;
 	ListCell *cell;
@@ -203,18 +211,21 @@ are_jobs_done(Call *call)
 	{
 		const Job *job = worth_waiting_for(await, lfirst(cell), jobs);
 
-		if (job != NULL &&
-			((holders = obstacle_holders(job)) != NIL || awaited == NULL))
+		/* That index serves from our commit on, but others stand back for it. */
+		if (job != NULL && waits_for_us(job))
+			held_up = job != lfirst(cell) ? job : held_up;
+		else if (job != NULL &&
+				 ((holders = obstacle_holders(job)) != NIL || awaited == NULL))
 			awaited = job;
 		if (holders != NIL)
 			break;
 	}
-	if (awaited == NULL)
+	if (awaited == NULL && (awaited = held_up) == NULL)
 		return true;
 
 	if (holders != NIL)
 		await->last_served = looked;
-	if (leads_back_to_us(holders))
+	if (awaited == held_up || leads_back_to_us(holders))
 		await->gave_up = psprintf(
 			"The job of %s is waiting for this connection, or for one that waits for it.",
 			job_quoted(awaited));

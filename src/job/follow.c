@@ -24,6 +24,7 @@
 #include "commands/trigger.h"
 #include "miscadmin.h"
 #include "storage/lmgr.h"
+#include "utils/inval.h"
 #include "utils/snapmgr.h"
 #include "utils/syscache.h"
 
@@ -32,6 +33,7 @@
 #include "job/follow.h"
 #include "job/job.h"
 #include "job/worker.h"
+#include "server/lockmgr.h"
 #include "server/replicated.h"
 
 /* If a superuser has dropped it, so be it. */
@@ -53,15 +55,16 @@ set_firing(char firing)
 	for (int i = 0; i < (int) lengthof(names); i++)
 	{
 		Oid trigger = get_event_trigger_oid(names[i], true);
+		LockRef lock = {.mode = ShareUpdateExclusiveLock};
 		Oid user;
 		int context;
 
-		if (is_as_wanted(trigger, firing))
+		/* If another is enabling it and rolls back, our worker will do so. */
+		SET_LOCKTAG_OBJECT(lock.tag, MyDatabaseId, EventTriggerRelationId,
+						   trigger, 0);
+		if (is_as_wanted(trigger, firing) || !lockmgr_try(&lock))
 			continue;
-
-		/* Two first jobs at once would both update its row. */
-		LockDatabaseObject(EventTriggerRelationId, trigger, 0,
-						   ShareUpdateExclusiveLock);
+		AcceptInvalidationMessages();
 		GetUserIdAndSecContext(&user, &context);
 		SetUserIdAndSecContext(BOOTSTRAP_SUPERUSERID,
 							   context | SECURITY_LOCAL_USERID_CHANGE);

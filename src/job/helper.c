@@ -252,7 +252,7 @@ helper_rest(void)
  * hears of the rollback.  Raises no error.
  */
 void
-helper_after_abort(SubTransactionId aborted)
+helper_withdraw_since(SubTransactionId aborted)
 {
 	Instant deadline;
 

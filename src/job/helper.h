@@ -17,7 +17,7 @@ extern Oid helper_create(const Job *job, const char *definition, Oid tablespace,
 						 const char *predicate, bool ready);
 extern void helper_set_ready(Oid index);
 extern void helper_rest(void);
-extern void helper_after_abort(SubTransactionId aborted);
+extern void helper_withdraw_since(SubTransactionId aborted);
 extern void helper_after_transaction(void);
 
 /* For the worker: */

@@ -15,7 +15,8 @@
 /* How far a job has come in this run. */
 typedef struct Stage
 {
-	int number; /* from 0 */
+	int number;		 /* from 0 */
+	bool is_filling; /* an index that nobody else writes */
 	TransactionId snapshot_limit;
 } Stage;
 

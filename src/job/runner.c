@@ -138,7 +138,10 @@ do_stage(void *arg)
 		run->stage.number++;
 	}
 
-	if (run->done && job_find(run->job) == OBJECT_FINISHED)
+	/* A partitioned index stays invalid if it has adopted an invalid part. */
+	if (run->done &&
+		(job_find(run->job) == OBJECT_FINISHED ||
+		 (run->table_locked && run->job->finding == OBJECT_PENDING)))
 	{
 		PushActiveSnapshot(GetTransactionSnapshot());
 		job_end(store, run->job);
@@ -168,6 +171,8 @@ record(Job *job, uint32 columns, const ErrorData *error)
 	{
 		PushActiveSnapshot(GetTransactionSnapshot());
 		recorded = job_update(store, job, columns, false);
+		if (recorded)
+			follow_enable();
 		if (recorded && error != NULL)
 		{
 			job_set_error(job, unpack_sql_state(error->sqlerrcode),
@@ -226,8 +231,7 @@ run_stages(Run *run)
 			ReThrowError(error);
 
 		/* A full disk must be freed before anything else can be written. */
-		if (error != NULL && run->table_locked &&
-			index_state(run->job->found) == INDEX_UNREADY)
+		if (error != NULL && run->stage.is_filling)
 			index_empty(run->job->found);
 		job_commit();
 	}

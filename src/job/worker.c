@@ -259,7 +259,8 @@ dbcoord_lane_main(Datum database)
 
 	helps = helper_attach(orders.mailbox);
 	BackgroundWorkerInitializeConnectionByOid(DatumGetObjectId(database),
-											  InvalidOid, 0);
+											  InvalidOid,
+											  BGWORKER_BYPASS_ALLOWCONN);
 	connected = true;
 	proc_answer_to(orders.role);
 	override_settings();

@@ -189,6 +189,12 @@ needs_of_query(Query *query)
 	return needs;
 }
 
+bool
+needs_cover_table(const Needs *needs, Oid table)
+{
+	return needs->tables == NIL || list_member_oid(needs->tables, table);
+}
+
 /* Is the index on one of the columns that matter? */
 bool
 needs_cover_index(const Needs *needs, Oid index)

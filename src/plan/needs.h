@@ -27,6 +27,7 @@ typedef struct Needs
 
 extern Needs needs_of_statement(const Node *node, const Statement *statement);
 extern List *needs_of_query(Query *query);
+extern bool needs_cover_table(const Needs *needs, Oid table);
 extern bool needs_cover_index(const Needs *needs, Oid index);
 
 #endif /* DBCOORD_PLAN_NEEDS_H */

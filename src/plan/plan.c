@@ -18,6 +18,7 @@
 #include "catalog/index.h"
 #include "catalog/namespace.h"
 #include "catalog/partition.h"
+#include "catalog/pg_am.h"
 #include "catalog/pg_amop.h"
 #include "catalog/pg_amproc.h"
 #include "catalog/pg_cast.h"
@@ -367,6 +368,12 @@ plan_index(DdlPlan *plan, Oid index)
 		step->why =
 			why_not_ahead(plan, step, index_columns(index),
 						  object_uses(RelationRelationId, index, step->table));
+
+		/* It would begin empty, and BRIN for one makes nothing of later rows. */
+		if (IsolationUsesXactSnapshot() &&
+			relation_form(index).relam != BTREE_AM_OID)
+			step->why =
+				"it is no B-tree, and the transaction is not READ COMMITTED";
 		step->way = step->why == NULL ? WAY_AHEAD : WAY_ON_THE_SPOT;
 		if ((step->why != NULL || config_ddl_background) &&
 			!form->indisunique && !index_can_fail(index))

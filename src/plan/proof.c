@@ -142,11 +142,12 @@ known_clauses(Relation table, bool unchanged, List *added)
 
 	for (int i = 0; now != NULL && i < now->num_check; i++)
 	{
-		if (now->check[i].ccvalid &&
+		Expr *check = stringToNode(now->check[i].ccbin);
+
+		if (now->check[i].ccvalid && expression_is_fixed((Node *) check) &&
 			!list_member_oid(added, get_relation_constraint_oid(
 										relid, now->check[i].ccname, true)))
-			known = list_concat(known,
-								clauses_of(stringToNode(now->check[i].ccbin)));
+			known = list_concat(known, clauses_of(check));
 	}
 	if (!unchanged)
 		return known;
@@ -169,6 +170,24 @@ known_clauses(Relation table, bool unchanged, List *added)
 	return known;
 }
 
+/* "filled" is the test after fill_in. */
+static bool
+is_proved(Expr *test, Node *filled, List *known)
+{
+	List *clauses;
+	const Const *result;
+
+	/* The prover skips parts that the executor would evaluate, and fail on. */
+	if (contain_var_clause(filled) && expression_can_fail(filled))
+		return list_difference(clauses_of(test), known) == NIL;
+
+	clauses = clauses_of((Expr *) filled);
+	result = clauses != NIL ? linitial(clauses) : NULL;
+	return result == NULL || (IsA(result, Const) && result->constisnull) ||
+		   (expression_is_fixed((Node *) clauses) &&
+			predicate_implied_by(clauses, known, true));
+}
+
 /* "added" are the constraints that the statement has marked valid on trust. */
 List *
 conditions_unproved(Oid relid, List *conditions, List *added)
@@ -181,15 +200,12 @@ conditions_unproved(Oid relid, List *conditions, List *added)
 
 	foreach(cell, conditions)
 	{
-		Node *test = (Node *) ((Condition *) lfirst(cell))->test;
-		List *clauses =
-			clauses_of((Expr *) (unchanged ? fill_in(test, table) : test));
-		const Const *result = clauses != NIL ? linitial(clauses) : NULL;
+		Expr *test = ((Condition *) lfirst(cell))->test;
 
-		if (result == NULL || (IsA(result, Const) && result->constisnull))
-			continue;
-		if (!expression_is_fixed((Node *) clauses) ||
-			!predicate_implied_by(clauses, known, true))
+		if (!is_proved(test,
+					   unchanged ? fill_in((Node *) test, table)
+								 : (Node *) test,
+					   known))
 			unproved = lappend(unproved, lfirst(cell));
 	}
 	table_close(table, NoLock);

@@ -301,3 +301,20 @@ statement_tables(const Statement *statement)
 	}
 	return tables;
 }
+
+/* Does it rename or drop one? */
+bool
+statement_moves_columns(const Node *node)
+{
+	ListCell *cell;
+
+	foreach(cell, IsA(node, AlterTableStmt)
+					  ? ((const AlterTableStmt *) node)->cmds
+					  : NIL)
+	{
+		if (lfirst_node(AlterTableCmd, cell)->subtype == AT_DropColumn)
+			return true;
+	}
+	return IsA(node, RenameStmt) &&
+		   ((const RenameStmt *) node)->renameType == OBJECT_COLUMN;
+}

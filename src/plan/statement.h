@@ -45,6 +45,7 @@ utility_run(const UtilityCall *call)
 }
 
 extern Statement statement_classify(Node *node, bool outside_block);
+extern bool statement_moves_columns(const Node *node);
 extern bool statement_can_be_blocked(const Statement *statement);
 extern List *statement_tables(const Statement *statement);
 extern PartitionCmd *statement_concurrent_detach(const Node *node);

@@ -12,6 +12,7 @@
 #include "access/table.h"
 #include "access/transam.h"
 #include "catalog/dependency.h"
+#include "catalog/index.h"
 #include "catalog/indexing.h"
 #include "catalog/pg_depend.h"
 #include "catalog/pg_proc.h"
@@ -24,6 +25,7 @@
 
 #include "base/compat.h"
 #include "plan/traits.h"
+#include "server/relation.h"
 
 List *
 index_expressions(Oid index, bool with_predicate)
@@ -43,6 +45,19 @@ index_expressions(Oid index, bool with_predicate)
 				lappend(expressions, stringToNode(TextDatumGetCString(tree)));
 	}
 	return expressions;
+}
+
+/* A definition that is written and read again can come out in another form. */
+bool
+indexes_compute_the_same(Oid one, Oid other)
+{
+	Identity before = become_owner(IndexGetRelation(one, false));
+	bool same = equal(
+		eval_const_expressions(NULL, (Node *) index_expressions(one, true)),
+		eval_const_expressions(NULL, (Node *) index_expressions(other, true)));
+
+	end_as_owner(before);
+	return same;
 }
 
 /* By their numbers.  0 stands for the whole row, and for any system column. */
@@ -128,6 +143,12 @@ function_can_fail(Oid function, void *context)
 		case F_LENGTH_TEXT:
 		case F_LOWER_TEXT:
 		case F_MD5_TEXT:
+		case F_NUMERIC_EQ:
+		case F_NUMERIC_GE:
+		case F_NUMERIC_GT:
+		case F_NUMERIC_LE:
+		case F_NUMERIC_LT:
+		case F_NUMERIC_NE:
 		case F_UPPER_TEXT:
 			return false;
 		default:
@@ -136,7 +157,7 @@ function_can_fail(Oid function, void *context)
 }
 
 static bool
-expression_can_fail(Node *node, void *context)
+node_can_fail(Node *node, void *context)
 {
 	if (node == NULL)
 		return false;
@@ -169,14 +190,20 @@ expression_can_fail(Node *node, void *context)
 			return true;
 	}
 	return check_functions_in_node(node, function_can_fail, NULL) ||
-		   expression_tree_walker(node, expression_can_fail, NULL);
+		   expression_tree_walker(node, node_can_fail, NULL);
+}
+
+bool
+expression_can_fail(Node *expression)
+{
+	return node_can_fail(expression, NULL);
 }
 
 /* Can one of its expressions raise an error on some row? */
 bool
 index_can_fail(Oid index)
 {
-	return expression_can_fail((Node *) index_expressions(index, true), NULL);
+	return expression_can_fail((Node *) index_expressions(index, true));
 }
 
 /* That, or a key may be too long for it. */

@@ -13,6 +13,8 @@ extern Bitmapset *index_columns(Oid index);
 extern Bitmapset *index_key_columns(Oid index);
 extern Bitmapset *expression_columns(Node *expression);
 extern bool expression_is_fixed(Node *expression);
+extern bool expression_can_fail(Node *expression);
+extern bool indexes_compute_the_same(Oid one, Oid other);
 extern bool index_can_fail(Oid index);
 extern bool index_can_refuse(Oid index);
 extern List *object_uses(Oid class, Oid object, Oid table);

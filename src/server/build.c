@@ -262,25 +262,39 @@ index_create_unbuilt(Oid relid, const char *definition, const char *name,
 	return id;
 }
 
+static void
+set_tree(Oid index, int column, Datum tree)
+{
+	Relation pg_index = table_open(IndexRelationId, RowExclusiveLock);
+	bool isnull = false;
+
+	update_row(IndexRelationId,
+			   heap_modify_tuple_by_cols(index_row(index),
+										 RelationGetDescr(pg_index), 1, &column,
+										 &tree, &isnull),
+			   IndexGetRelation(index, false));
+	table_close(pg_index, RowExclusiveLock);
+}
+
+static void
+copy_tree(Oid to, Oid from, AttrNumber column)
+{
+	bool isnull;
+	Datum tree = SysCacheGetAttr(INDEXRELID, index_row(from), column, &isnull);
+
+	if (!isnull)
+		set_tree(to, column, tree);
+}
+
 /* CREATE INDEX would insist that it is immutable.  No query may use this index. */
 void
 index_set_predicate(Oid index, Node *predicate)
 {
-	Relation pg_index = table_open(IndexRelationId, RowExclusiveLock);
-	Oid table = IndexGetRelation(index, false);
-	int column = Anum_pg_index_indpred;
-	Datum value = CStringGetTextDatum(nodeToString(predicate));
-	bool isnull = false;
-
 	recordDependencyOnSingleRelExpr(&(ObjectAddress){RelationRelationId, index},
-									predicate, table, DEPENDENCY_NORMAL,
-									DEPENDENCY_AUTO, false);
-	update_row(IndexRelationId,
-			   heap_modify_tuple_by_cols(index_row(index),
-										 RelationGetDescr(pg_index), 1, &column,
-										 &value, &isnull),
-			   table);
-	table_close(pg_index, RowExclusiveLock);
+									predicate, IndexGetRelation(index, false),
+									DEPENDENCY_NORMAL, DEPENDENCY_AUTO, false);
+	set_tree(index, Anum_pg_index_indpred,
+			 CStringGetTextDatum(nodeToString(predicate)));
 }
 
 /*
@@ -298,7 +312,7 @@ index_announce(Oid table)
 	update_row(RelationRelationId, row, table);
 }
 
-/* Free its space.  Nobody else reads or writes an index that is not ready. */
+/* Free its space, unless it is ready.  Writers that saw it ready must be gone. */
 void
 index_empty(Oid index)
 {
@@ -441,7 +455,8 @@ index_remove(Oid id)
 
 /*
  * Put a built index in the place of one that this transaction has just made, as
- * REINDEX CONCURRENTLY does: with its name, its constraint and its parent.
+ * REINDEX CONCURRENTLY does: with its name, its constraint and its parent.  It
+ * also gets that one's expressions, which must differ only in form.
  */
 void
 index_substitute(Oid built, Oid unbuilt, IndexState state)
@@ -449,6 +464,8 @@ index_substitute(Oid built, Oid unbuilt, IndexState state)
 	LockRelationOid(IndexGetRelation(built, false), ShareUpdateExclusiveLock);
 	index_concurrently_swap(built, unbuilt, psprintf("dbcoord_%u", unbuilt));
 	CommandCounterIncrement();
+	copy_tree(built, unbuilt, Anum_pg_index_indexprs);
+	copy_tree(built, unbuilt, Anum_pg_index_indpred);
 	index_set_state(built, state);
 	index_remove(unbuilt);
 

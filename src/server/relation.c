@@ -86,6 +86,19 @@ relation_form(Oid relid)
 	return form;
 }
 
+/* Is this backend using it now? */
+bool
+relation_is_open(Oid relid)
+{
+	Relation relation =
+		relation_locks(relid) != 0 ? RelationIdGetRelation(relid) : NULL;
+	bool open = relation != NULL && relation->rd_refcnt > 1;
+
+	if (relation != NULL)
+		RelationClose(relation);
+	return open;
+}
+
 /* The modes in which this backend has it locked. */
 LOCKMASK
 relation_locks(Oid relid)

@@ -27,6 +27,7 @@ extern char *relation_qualified_name(Oid relid);
 extern int64 relation_size(Oid relid);
 extern FormData_pg_class relation_form(Oid relid);
 
+extern bool relation_is_open(Oid relid);
 extern LOCKMASK relation_locks(Oid relid);
 extern void relation_weaken_lock(Oid relid, LOCKMODE mode, LOCKMODE weaker);
 extern List *relations_locked(LOCKMASK modes);

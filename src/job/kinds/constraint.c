@@ -12,6 +12,7 @@
 #include "catalog/pg_constraint.h"
 #include "commands/event_trigger.h"
 #include "commands/tablecmds.h"
+#include "commands/trigger.h"
 #include "utils/builtins.h"
 #include "utils/snapmgr.h"
 #include "utils/syscache.h"
@@ -60,10 +61,17 @@ finish_now(Job *job)
 	AlterTableCmd *command = makeNode(AlterTableCmd);
 	HeapTuple row =
 		SearchSysCacheCopy1(CONSTROID, ObjectIdGetDatum(job->found));
-	Identity before = job_become_owner(job);
+	Form_pg_constraint form = (Form_pg_constraint) GETSTRUCT(row);
+	Identity before;
+
+	/* Rows may break a deferred key until the commit, so leave it to the worker. */
+	if (AfterTriggerPendingOnRel(job->relid) ||
+		AfterTriggerPendingOnRel(form->confrelid))
+		return;
+	before = job_become_owner(job);
 
 	/* VALIDATE CONSTRAINT takes a temporal key for a plain one. */
-	if (constraint_is_temporal((Form_pg_constraint) GETSTRUCT(row)))
+	if (constraint_is_temporal(form))
 		verify_foreign_key(row, false);
 
 	command->subtype = AT_ValidateConstraint;
@@ -94,7 +102,11 @@ advance(Job *job, Stage *stage)
 static bool
 is_needed(const Job *job, const Needs *needs)
 {
-	return needs->needs & NEED_VALIDATED;
+	const FormData_pg_constraint *form = constraint_on(job->relid, job->found);
+
+	return (needs->needs & NEED_VALIDATED) && form != NULL &&
+		   (needs_cover_table(needs, job->relid) ||
+			needs_cover_table(needs, form->confrelid));
 }
 
 static void

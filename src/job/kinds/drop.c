@@ -145,11 +145,39 @@ advance(Job *job, Stage *stage)
 	return partitioned || state == INDEX_DEAD;
 }
 
+/* A partitioned index has a part on each partition. */
+static bool
+is_on_needed_table(const Job *job, const Needs *needs)
+{
+	ListCell *cell;
+
+	foreach(cell, relation_family(job->found))
+	{
+		if (needs_cover_table(needs, IndexGetRelation(lfirst_oid(cell), true)))
+			return true;
+	}
+	return false;
+}
+
+/* The server drops no index that a query of this connection is reading. */
+static bool
+is_being_read(Oid index)
+{
+	ListCell *cell;
+
+	foreach(cell, relation_family(index))
+	{
+		if (relation_is_open(lfirst_oid(cell)))
+			return true;
+	}
+	return false;
+}
+
 static bool
 is_needed(const Job *job, const Needs *needs)
 {
 	/* Work ahead is left alone until it is withdrawn, or its transaction ends. */
-	if (!OidIsValid(job->found) ||
+	if (!OidIsValid(job->found) || !is_on_needed_table(job, needs) ||
 		(job_is_in_transaction(job) && (job->pid != 0 || !job_is_own(job))))
 		return false;
 
@@ -158,15 +186,20 @@ is_needed(const Job *job, const Needs *needs)
 	if (needs->needs & NEED_NO_REFUSAL)
 		return index_state(job->found) >= INDEX_READY &&
 			   (job->kind != &retired_index_job ||
-				index_can_refuse(job->found));
+				index_can_refuse(job->found)) &&
+			   !is_being_read(job->found);
 	return (needs->needs & NEED_NO_USERS) &&
 		   object_uses(RelationRelationId, job->found, job->relid) != NIL;
 }
 
+/* Its successor may also be from an earlier migration, of the same table. */
 static bool
 follows(const Job *job, const Job *other)
 {
-	return other->kind == &index_job && other->queued_at == job->queued_at &&
+	return other->kind == &index_job &&
+		   (other->queued_at == job->queued_at ||
+			(other->queued_at < job->queued_at && other->relid == job->relid &&
+			 index_state(job->found) > INDEX_READY)) &&
 		   !(other->finding == OBJECT_BUILT &&
 			 index_serves_new_queries(other->found));
 }

@@ -116,7 +116,9 @@ advance(Job *job, Stage *stage)
 	}
 	else if (stage->number == STAGE_FILL)
 	{
+		stage->is_filling = true;
 		index_fill(index);
+		stage->is_filling = false;
 		index_set_state(index, INDEX_READY);
 	}
 	else
@@ -145,6 +147,8 @@ finish_now(Job *job)
 static bool
 is_needed(const Job *job, const Needs *needs)
 {
+	if (!needs_cover_table(needs, job->relid))
+		return false;
 	if (job->finding == OBJECT_BUILT)
 		return needs->needs & NEED_HISTORY;
 	if (needs->needs & NEED_BUILT)
@@ -249,7 +253,7 @@ give_up(Job *job)
 	removal->xid = job->xid;
 	removal->guard = job->guard;
 	removal->background = job->background;
-	index_withdraw(job->found);
+	index_set_state(job->found, INDEX_DEAD);
 	job_queue(removal);
 	job->object = InvalidOid;
 }
