@@ -10,10 +10,10 @@ import pytest
 from cluster import Cluster
 from guards import CALL, GUARD, RELEASE, start_waiting
 from harness import PATIENCE, SETTINGS, Database, raises, wait_until
-from online_ddl import (BLOCK, CHECK, FINISH, INDEX, KEY, NO_WORKERS, PHASES, REMOVALS, TABLES, TOO_LONG,
-                        WRITE, assert_done, boot, create_tables, jobs, migrator, queue, restore,
-                        resume, running, stopped_at, unfinished, wait_behind, wait_done,
-                        wait_failed, wait_idle, workers)
+from online_ddl import (BLOCK, CHECK, FINISH, INDEX, KEY, NO_WORKERS, PHASES, REMOVALS, TABLES,
+                        TOO_LONG, WRITE, assert_done, boot, create_tables, jobs, migrator, queue,
+                        restore, resume, running, stopped_at, unfinished, wait_done, wait_failed,
+                        wait_idle, workers)
 from pacing import DDL_TIMEOUT, open_transaction, paced
 
 UNIQUE = "CREATE UNIQUE INDEX later ON orders (gated(day))"
@@ -202,7 +202,8 @@ def test_a_prepared_migration_that_commits_after_a_restart(make_server):
     assert_done(db, "later")
 
 
-@pytest.mark.parametrize("command", ["DROP DATABASE {}", "CREATE DATABASE copy_of_{0} TEMPLATE {0}"])
+@pytest.mark.parametrize("command", [
+    "DROP DATABASE {}", "CREATE DATABASE copy_of_{0} TEMPLATE {0}"])
 def test_the_worker_leaves_for_a_command_on_its_database(db, make_db, command):
     other = make_db()
     db.oid = db.admin.one("SELECT oid FROM pg_database WHERE datname = current_database()")

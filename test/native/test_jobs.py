@@ -273,7 +273,8 @@ def test_a_failed_build_leaves_no_index_and_keeps_the_retired_one(db):
 
 
 @pytest.mark.parametrize("remedy", [
-    "DROP INDEX later", "DROP INDEX CONCURRENTLY IF EXISTS later", "DELETE FROM coord_ddl_job_store",
+    "DROP INDEX later", "DROP INDEX CONCURRENTLY IF EXISTS later",
+    "DELETE FROM coord_ddl_job_store",
     "CREATE INDEX IF NOT EXISTS later ON orders USING hash (note)"])
 def test_a_failed_job_can_be_given_up(db, remedy):
     db.admin.run(TOO_LONG)
