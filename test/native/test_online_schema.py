@@ -5,7 +5,7 @@ import pytest
 from guards import RELEASE
 from harness import PATIENCE, raises
 from online_ddl import FINISH, hold_jobs, migrator, schema
-from pacing import open_transaction, start_queued
+from pacing import open_transaction, start_blocked
 
 TABLES = """
     CREATE SCHEMA s;
@@ -258,7 +258,7 @@ def test_a_table_that_is_swapped_in_during_the_wait_is_the_one_that_is_checked(d
     session = migrate(db, "SET lock_timeout = 0", "online")
     swap = open_transaction(db, "ALTER TABLE s.t RENAME TO old; ALTER TABLE s.loose RENAME TO t;"
                                 " UPDATE s.t SET n = 0")
-    adding = start_queued(db, session, "ALTER TABLE t ADD CHECK (n > 0)")
+    adding = start_blocked(db, session, "ALTER TABLE t ADD CHECK (n > 0)")
     swap.run("COMMIT")
     with raises("23514"):
         adding.result(PATIENCE)
