@@ -26,7 +26,7 @@ static bool
 is_wanted(const Options *options)
 {
 	return !options->no_pacing &&
-		   (options->ddl_setting || (options->guard && edition != PORTABLE));
+		   (options->ddl_setting || (options->guard && edition != UNPACED));
 }
 
 /* A pooler may refuse a connection for its options, so there they take a flag. */

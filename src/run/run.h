@@ -51,8 +51,8 @@ typedef struct Options
 
 typedef enum Edition
 {
-	PORTABLE,
-	OLD_EXTENSION, /* before 1.2 */
+	UNPACED, /* the portable edition, or release 1.0 */
+	EXTENSION_1_1,
 	EXTENSION
 } Edition;
 

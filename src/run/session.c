@@ -163,7 +163,7 @@ connect_and_look(const Options *options)
 	send_query(
 		NULL,
 		"SELECT current_database(), pg_is_in_recovery(), pg_backend_pid(),"
-		" COALESCE(1 + (extversion NOT IN ('1.0', '1.1'))::integer, 0),"
+		" CASE COALESCE(extversion, '1.0') WHEN '1.0' THEN 0 WHEN '1.1' THEN 1 ELSE 2 END,"
 		" COALESCE(extnamespace, pronamespace)::regnamespace"
 		" FROM (SELECT) AS one"
 		" LEFT JOIN pg_extension ON extname = 'dbcoord'"
