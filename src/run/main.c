@@ -116,6 +116,7 @@ parse_options(int argc, char **argv)
 	};
 	Options options = {.timeout_ms = NO_TIMEOUT,
 					   .heartbeat_ms = DEFAULT_HEARTBEAT_MS};
+	const char *production = NULL;
 	const char *report_path = NULL;
 	int nlocks = 0;
 	int nwithin = 0;
@@ -168,9 +169,8 @@ parse_options(int argc, char **argv)
 				options.ddl_setting = "dbcoord.online_ddl";
 				break;
 			case 'C':
-				if (optarg && strcmp(optarg, "stock") != 0)
-					usage_error("--check takes no value, or \"stock\"");
-				options.check = optarg ? 2 : 1;
+				options.check = 1;
+				production = optarg;
 				break;
 			case 'R':
 				report_path = optarg;
@@ -196,6 +196,11 @@ parse_options(int argc, char **argv)
 				usage_error(NULL); /* getopt_long has said why */
 		}
 	}
+
+	if (production && strcmp(production, "stock") != 0)
+		usage_error("--check takes no value, or \"stock\"");
+	if (production)
+		options.check = 2;
 
 	/* Two checks of one database would take each other's connections. */
 	if (options.check && nlocks == 0)

@@ -49,9 +49,10 @@ pacing_begin(const Options *options)
 	send_query(
 		NULL,
 		"SELECT run, pg_advisory%2$s_lock_shared(1684169586, 1),"
-		" %3$d > 0 AND %1$s.coord_run_preload(run) FROM %1$s.coord_run_open(%3$d,"
-		" (SELECT (max(oid)::bigint + 1)::oid FROM pg_class)) AS run",
-		schema, pooled ? "_xact" : "", options->check);
+		" %3$d > 0 AND %1$s.coord_run_preload(run) FROM %1$s.coord_run_open(%3$d, %4$s) AS run",
+		schema, pooled ? "_xact" : "", options->check,
+		options->check ? "(SELECT (max(oid)::bigint + 1)::oid FROM pg_class)"
+					   : "0");
 	opened = checked(options, await_answer(options));
 }
 
