@@ -106,6 +106,8 @@ class Installation:
         _link_contents(Path(self._ask("sharedir"), "extension"), self.sharedir / "extension")
         # Through this link, the manual page would be installed in the original.
         self._private("mandir").unlink(missing_ok=True)
+        # And through this one, an installed dbcoord would be loaded beside ours.
+        (self.pkglibdir / "plugins").unlink(missing_ok=True)
         # These resolve links to find their home, so they must be real files.
         for name in ("postgres", "initdb", "pg_ctl", "pg_upgrade"):
             program = self.bindir / name
