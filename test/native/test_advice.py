@@ -138,7 +138,9 @@ def test_the_sql_of_the_check_passes_it(db, tmp_path, flag):
     statements = [IN_BATCHES[1], IN_BATCHES[0], IN_BATCHES[-1], *FIRST,
                   "LOCK t; ALTER TABLE p ADD PRIMARY KEY (id)"]
     for statement in statements:
-        _, [hazard] = check(["SET search_path = online", f"BEGIN; {statement}; ROLLBACK"])
+        run, hazards = check(["SET search_path = online", f"BEGIN; {statement}; ROLLBACK"])
+        assert run.returncode == 65, run.stderr
+        [hazard] = hazards
         assert flag == "--check" or "coord_" not in str(hazard["online_sql"])
         run, hazards = check(["SET search_path = online", *hazard["online_sql"]])
         assert (run.returncode, hazards) == (0, []), run.stderr
