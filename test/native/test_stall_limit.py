@@ -16,9 +16,9 @@ ALTER = "ALTER TABLE a ADD x int"
 # Any work on table t waits at a gate, so that it lasts until something ends it.
 SLOW_TABLE = """
     CREATE TABLE t (id int NOT NULL, n int, ref int); INSERT INTO t VALUES (1, 1, 1);
-    CREATE TABLE gate (closed boolean); INSERT INTO gate VALUES (true);
+    CREATE SEQUENCE gate;
     CREATE FUNCTION pause(n int) RETURNS int LANGUAGE plpgsql AS $$BEGIN
-        WHILE (TABLE public.gate) LOOP PERFORM pg_sleep(0.005); END LOOP;
+        WHILE NOT (SELECT is_called FROM public.gate) LOOP PERFORM pg_sleep(0.005); END LOOP;
         RETURN n; END$$;
     CREATE FUNCTION slow(n int) RETURNS int IMMUTABLE COST 1e6 LANGUAGE plpgsql
         AS 'BEGIN RETURN public.pause(n); END';
@@ -75,13 +75,13 @@ def test_each_kind_is_rolled_back_and_its_hint_works(db, make_db, kind):
         assert (dump(db, "public"), rows(db, "t")) == before
         assert events(db) == [("ddl blocking", "public.t")]
 
-        db.admin.run("UPDATE gate SET closed = false")
+        db.admin.run("SELECT nextval('gate')")
         for step in statement.split("; ")[:-1] + statements_in(error.message_hint):
             session.run(step)
     assert events(db) == [("ddl blocking", "public.t")]  # So no step drew an early warning.
 
     plain = create_tables(make_db())
-    plain.admin.run(f"{tables}; UPDATE gate SET closed = false; {statement}")
+    plain.admin.run(f"{tables}; SELECT nextval('gate'); {statement}")
     assert (dump(db, "public"), rows(db, "t")) == (dump(plain, "public"), rows(plain, "t"))
 
 
