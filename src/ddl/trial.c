@@ -48,12 +48,12 @@ note_relation(Trial *trial, Relation relation)
 {
 	char kind = relation->rd_rel->relkind;
 	Oid relid = RelationGetRelid(relation);
-	Oid table =
-		relation->rd_index != NULL ? relation->rd_index->indrelid : InvalidOid;
-	bool is_ours = list_member_oid(trial->plan.tables, table);
+	Form_pg_index index = relation->rd_index;
+	bool is_ours =
+		index != NULL && list_member_oid(trial->plan.tables, index->indrelid);
 
 	if (OidIsValid(relation->rd_rel->relrewrite) ||
-		(is_ours && relation->rd_index->indisexclusion))
+		(is_ours && index->indisexclusion))
 		trial->is_slow = true;
 	if (trial->is_slow && trial->plan.is_big)
 		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
@@ -72,8 +72,9 @@ note_relation(Trial *trial, Relation relation)
 
 	/* The server locks all partitions first, and each again in its turn. */
 	if (trial->plan.only_indexes)
-		admit_writers(table == trial->plan.table ? trial->plan.tables
-												 : list_make1_oid(table));
+		admit_writers(index->indrelid == trial->plan.table
+						  ? trial->plan.tables
+						  : list_make1_oid(index->indrelid));
 }
 
 /* From the object access hook, which runs before an index is built. */

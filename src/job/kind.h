@@ -65,6 +65,6 @@ extern bool index_can_serve_all(Oid index);
 /* kinds/drop.c */
 extern char *job_reserved_name(const Job *job);
 extern Job *index_retire(Oid index);
-extern void index_withdraw(Oid index);
+extern void index_withdraw(Oid id);
 
 #endif /* DBCOORD_JOB_KIND_H */

@@ -40,7 +40,7 @@ pace_tick(Duration elapsed)
 }
 
 extern bool attempt_can_be_undone(bool can_be_blocked);
-extern bool attempt_once(void *attempt);
+extern bool attempt_once(void *arg);
 extern void attempt_undoably(Attempt *attempt);
 
 #endif /* DBCOORD_PACE_ATTEMPT_H */

@@ -10,7 +10,7 @@
 #include "nodes/primnodes.h"
 
 extern bool column_is_new(Oid table, AttrNumber column);
-extern List *conditions_unproved(Oid table, List *conditions, List *added);
+extern List *conditions_unproved(Oid relid, List *conditions, List *added);
 extern bool foreign_key_is_proved(HeapTuple key);
 extern Bitmapset *foreign_key_columns(HeapTuple key);
 extern bool foreign_key_is_fixed(HeapTuple key);

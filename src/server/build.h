@@ -31,17 +31,17 @@ extern char *index_definition(Oid index);
 
 extern Relation relation_being_created(Oid relid);
 extern void index_leave_unbuilt(Relation index);
-extern Oid index_create_unbuilt(Oid table, const char *definition,
+extern Oid index_create_unbuilt(Oid relid, const char *definition,
 								const char *name, Oid tablespace, bool ready);
 extern void index_set_predicate(Oid index, Node *predicate);
 
 extern void index_announce(Oid table);
 extern void index_empty(Oid index);
-extern void index_fill(Oid index);
+extern void index_fill(Oid id);
 extern TransactionId index_catch_up(Oid index);
 extern bool outwait_snapshots(TransactionId limit, Duration patience);
 extern void index_validate_parents(Oid index);
 extern void index_substitute(Oid built, Oid unbuilt, IndexState state);
-extern void index_remove(Oid index);
+extern void index_remove(Oid id);
 
 #endif /* DBCOORD_BUILD_H */
