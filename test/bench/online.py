@@ -128,14 +128,20 @@ def partitions(server):
 
 
 def limit(server):
+    def prepare(conn):
+        """Under another search_path it is another migration, which does not fail at once."""
+        conn.execute(f"SET dbcoord.ddl_max_stall = {LIMIT};"
+                     f" SET search_path = public, s{conn.info.backend_pid}")
+
     def rolled_back(statement, conn):
-        conn.execute(f"SET dbcoord.ddl_max_stall = {LIMIT}")
+        prepare(conn)
         with contextlib.suppress(psycopg.errors.ObjectInUse):
             conn.execute(f"BEGIN; {statement}")
         conn.execute("ROLLBACK")
 
     def idle(conn):
-        conn.execute(f"SET dbcoord.ddl_max_stall = {LIMIT}; BEGIN; LOCK big")
+        prepare(conn)
+        conn.execute("BEGIN; LOCK big")
         time.sleep(4 * LIMIT / 1000)
         conn.close()
 
@@ -148,7 +154,6 @@ def limit(server):
         [ours] = interleave(f"limit: {kind}", 5, partial(stall, "limit", work))
         yield Result(f"Worst stall at a limit of {LIMIT} ms, {kind}", "ms", ours,
                      at_most=1.2 * LIMIT)
-        yield Result("The same with no limit", "ms", [stall("off", work)])
     yield Result(f"Worst stall at a limit of {LIMIT} ms, idle in transaction", "ms",
                  *interleave("limit: idle", 5, partial(stall, "limit", idle)), at_most=2 * LIMIT)
 
