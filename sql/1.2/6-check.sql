@@ -7,7 +7,7 @@ CREATE FUNCTION coord_run_open(mode integer, first_new oid) RETURNS text
 LANGUAGE C AS 'MODULE_PATHNAME', 'dbcoord_run_open';
 CREATE FUNCTION coord_run_close() RETURNS text
 LANGUAGE C AS 'MODULE_PATHNAME', 'dbcoord_run_close';
-CREATE FUNCTION coord_run_note(tag text) RETURNS boolean
+CREATE FUNCTION coord_run_note(tag text, loaded boolean) RETURNS boolean
 LANGUAGE C AS 'MODULE_PATHNAME', 'dbcoord_run_note';
 COMMENT ON FUNCTION coord_run_open IS 'for dbcoord-run: begin a log of its command';
 COMMENT ON FUNCTION coord_run_close IS 'for dbcoord-run: end that log, and return it';
@@ -17,9 +17,12 @@ COMMENT ON FUNCTION coord_run_note IS 'for dbcoord-run: log the DDL of another c
 -- not in C, or whoever does not use dbcoord would need the library too.
 CREATE FUNCTION coord_cover() RETURNS event_trigger
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-BEGIN
+DECLARE
     -- The library defines all of its settings, and nobody sets both of these by hand.
-    IF current_setting('dbcoord.run', true) || current_setting('dbcoord.step_aside', true) IS NULL
+    loaded CONSTANT boolean :=
+        current_setting('dbcoord.run', true) || current_setting('dbcoord.step_aside', true) IS NOT NULL;
+BEGIN
+    IF NOT loaded
        AND (current_setting('dbcoord.online_ddl', true) ~* '^(on|limit|true)$'
             OR current_setting('dbcoord.pace_ddl', true) ~* '^(on|t|y|1)')
     THEN
@@ -34,9 +37,9 @@ BEGIN
     -- nothing here may fail the statement, which can be anybody's.
     BEGIN
         IF NOT pg_try_advisory_xact_lock(1684169586, 1) THEN
-            EXECUTE format('SELECT %s.coord_run_note($1)', (
+            EXECUTE format('SELECT %s.coord_run_note($1, $2)', (
                 SELECT extnamespace::regnamespace FROM pg_extension WHERE extname = 'dbcoord'))
-            USING TG_TAG;
+            USING TG_TAG, loaded;
         END IF;
         RAISE no_data_found;
     EXCEPTION WHEN OTHERS THEN
@@ -89,6 +92,12 @@ BEGIN
                 ELSE 'Pass --pace-ddl if the command connects directly' END
         || '; or give its role local_preload_libraries = dbcoord and dbcoord.online_ddl = on; or'
            ' pass --no-pacing.');
+
+    IF EXISTS (SELECT FROM unnest(lines) line WHERE line->>'job_elsewhere' IS NOT NULL) THEN
+        status := 69;
+        words := concat_ws(E'\n', NULLIF(words, ''), 'the command migrated another database, whose'
+            || E' jobs were not waited for\nHINT:  Give dbcoord-run that database with -d.');
+    END IF;
 END $$;
 COMMENT ON FUNCTION coord_run_report IS 'for dbcoord-run: what to say of its command';
 

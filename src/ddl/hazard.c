@@ -15,12 +15,14 @@
 #include "access/heapam.h"
 #include "access/table.h"
 #include "access/tableam.h"
+#include "catalog/dependency.h"
 #include "catalog/pg_inherits.h"
 #include "common/hashfn.h"
 #include "common/string.h"
 #include "miscadmin.h"
 #include "parser/parsetree.h"
 #include "port/pg_bitutils.h"
+#include "storage/lmgr.h"
 #include "utils/builtins.h"
 #include "utils/guc.h"
 #include "utils/lsyscache.h"
@@ -33,6 +35,7 @@
 #include "pace/wording.h"
 #include "plan/scans.h"
 #include "server/before.h"
+#include "server/lockmgr.h"
 #include "server/relation.h"
 #include "server/transaction.h"
 #include "state/config.h"
@@ -64,14 +67,15 @@ is_looking(void)
 
 /* Tools read their own records in the middle of a migration, and those stay small. */
 static bool
-is_bookkeeping(const char *name)
+is_bookkeeping(Oid relid, const char *name)
 {
 	static const char *const endings[] = {
 		"migrations",		 "migrations_lock",		   "migration_versions",
 		"MigrationsHistory", "alembic_version",		   "flyway_schema_history",
 		"databasechangelog", "databasechangeloglock",  "goose_db_version",
 		"SequelizeMeta",	 "atlas_schema_revisions", "django_content_type"};
-	bool found = strncmp(name, "coord_", strlen("coord_")) == 0;
+	bool found = strncmp(name, "coord_", strlen("coord_")) == 0 &&
+				 OidIsValid(getExtensionOfObject(RelationRelationId, relid));
 
 	for (int i = 0; i < (int) lengthof(endings); i++)
 		found |= pg_str_endswith(name, endings[i]);
@@ -88,7 +92,7 @@ in_service(Oid relid)
 			: NULL;
 
 	return form != NULL && form->relpersistence != RELPERSISTENCE_TEMP &&
-				   !is_bookkeeping(NameStr(form->relname))
+				   !is_bookkeeping(relid, NameStr(form->relname))
 			   ? form
 			   : NULL;
 }
@@ -351,6 +355,27 @@ hazard_after_statement(List *baselines, Subject *subject, const char *why)
 			 advice_for(subject, why, false));
 }
 
+/*
+ * The SELECT of an ORM's loop.  With rows, the loop would fill the transaction's
+ * new tables or write this one, after which nothing on it could be done ahead.
+ */
+static void
+assume_loop(Oid table, bool found_rows)
+{
+	ListCell *cell;
+
+	foreach(cell, lockmgr_my_locks())
+	{
+		const LOCKTAG *tag = &((HeldLock *) lfirst(cell))->tag;
+
+		if (tag->locktag_type == LOCKTAG_RELATION &&
+			!relation_is_old(tag->locktag_field2))
+			runlog_note_filled(tag->locktag_field2);
+	}
+	if (!found_rows)
+		LockRelationOid(table, RowExclusiveLock);
+}
+
 /* The subject is NULL if the query is part of a paced statement. */
 void
 hazard_after_query(const QueryDesc *query, Subject *subject)
@@ -380,6 +405,9 @@ hazard_after_query(const QueryDesc *query, Subject *subject)
 	if (target > 0 && plan->commandType != CMD_DELETE &&
 		plan->commandType != CMD_UPDATE)
 		runlog_note_filled(rt_fetch(target, plan->rtable)->relid);
+	if (config_check != CHECK_NONE && subject != NULL && !fills &&
+		plan->commandType == CMD_SELECT && !IsA(plan->planTree, Agg))
+		assume_loop(hazard.worked, query->estate->es_processed > 0);
 
 	/* A big table would not have been blocked for its index. */
 	if (subject == NULL || fills)

@@ -33,6 +33,7 @@
 #include "job/job.h"
 #include "server/transaction.h"
 #include "state/config.h"
+#include "state/runlog.h"
 
 static const JobKind *const kinds[] = {&index_job, &constraint_job,
 									   &retired_index_job, &index_ahead_job,
@@ -159,6 +160,8 @@ job_queue(Job *job)
 	table_close(store, NoLock);
 	follow_enable();
 	jobs_note_own();
+	if (!config_ddl_background)
+		runlog_note_job();
 }
 
 /*

@@ -108,9 +108,7 @@ for_statement(const PlannedStmt *statement)
 	ListCell *cell;
 
 	if (node == NULL)
-		return statement->commandType == CMD_UPDATE
-				   ? "Commit the changes to the schema first. Then update the rows in batches, each in a transaction of its own."
-				   : NULL;
+		return statement->commandType == CMD_UPDATE ? ADVICE_BATCHES : NULL;
 	foreach(cell, commands_of(node))
 	{
 		if (for_command(lfirst(cell)) != NULL)
@@ -183,7 +181,12 @@ parse_and_rewrite(void *arg)
 	}
 	else if (IsA(node, InsertStmt) || IsA(node, DeleteStmt) ||
 			 IsA(node, CreateTableAsStmt))
+	{
+		if (!IsA(node, DeleteStmt))
+			rewrite->advice =
+				"Commit the changes to the schema first. " ADVICE_COPY;
 		emit(rewrite->sql, "%s", rewrite->text);
+	}
 	return false;
 }
 

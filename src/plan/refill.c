@@ -206,6 +206,8 @@ refill_update(Rewrite *rewrite, UpdateStmt *update, List *rtable)
 	if (repeats && !wants_null(query->jointree->quals, assigned))
 		give_up(
 			"a second run could change finished rows again, unless a condition such as \"new_column IS NULL\" leaves them out");
+	if (contain_var_clause(values))
+		rewrite->advice = ADVICE_BATCHES " " ADVICE_COPY;
 	backfill(rewrite, set, *where != '\0' ? sql_skip(where, 1) : "true",
 			 assigned);
 }
@@ -215,9 +217,16 @@ void
 refill_column(Rewrite *rewrite, const char *column, const char *value)
 {
 	const char *trigger = trigger_on(rewrite->table, TRIGGER_TYPE_UPDATE);
+	const TupleConstr *rules = rewrite->table->rd_att->constr;
 
 	if (trigger != NULL)
 		give_up("trigger %s would fire for every row", trigger);
+	for (int i = 0; rules != NULL && i < rules->num_check; i++)
+	{
+		if (!rules->check[i].ccvalid)
+			give_up("old rows may break constraint %s, which is NOT VALID",
+					rules->check[i].ccname);
+	}
 	column = quote_identifier(column);
 	backfill(rewrite, psprintf("%s = %s", column, value),
 			 psprintf("%s IS NULL", column), NULL);
@@ -355,10 +364,47 @@ add_trigger(Rewrite *rewrite, const char *new, const char *value, bool is_plain,
 	emit(*swap, "DROP FUNCTION %s()", function);
 }
 
-/* "text" is the command's.  False if it is one of several, and rewrites no row. */
+/* If so, even a change of type that rewrites no row reads them all. */
+static bool
+is_in_expression(Relation table, AttrNumber column)
+{
+	const TupleConstr *rules = table->rd_att->constr;
+	Bitmapset *columns = NULL;
+	ListCell *cell;
+
+	for (int i = 0; rules != NULL && i < rules->num_check; i++)
+		columns =
+			bms_join(columns,
+					 expression_columns(stringToNode(rules->check[i].ccbin)));
+	foreach(cell, RelationGetIndexList(table))
+	{
+		if (index_expressions(lfirst_oid(cell), true) != NIL)
+			columns = bms_join(columns, index_columns(lfirst_oid(cell)));
+	}
+	return bms_is_member(column, columns);
+}
+
+/* Is there a command of this type for the column, with a value or with none? */
+static bool
+has_command(List *commands, AlterTableType type, const char *column, bool value)
+{
+	ListCell *cell;
+
+	foreach(cell, commands)
+	{
+		const AlterTableCmd *command = lfirst(cell);
+
+		if (command->subtype == type && (command->def != NULL) == value &&
+			strcmp(command->name, column) == 0)
+			return true;
+	}
+	return false;
+}
+
+/* "text" is the command's.  False if it is one of several, and reads no row. */
 bool
 refill_type(Rewrite *rewrite, const AlterTableCmd *command, const char *text,
-			bool is_alone)
+			List *commands)
 {
 	const ColumnDef *definition = (ColumnDef *) command->def;
 	Relation table = rewrite->table;
@@ -369,6 +415,8 @@ refill_type(Rewrite *rewrite, const AlterTableCmd *command, const char *text,
 	const char *type_text = rewrite->text + definition->typeName->location;
 	HeapTuple row = SearchSysCacheCopyAttName(table->rd_id, command->name);
 	Form_pg_attribute column;
+	bool drops_default =
+		has_command(commands, AT_ColumnDefault, command->name, false);
 	const char *not_null = NULL;
 	const char *comment;
 	List *swap = NIL;
@@ -392,8 +440,9 @@ refill_type(Rewrite *rewrite, const AlterTableCmd *command, const char *text,
 	value = (Node *) expression_planner((Expr *) value);
 	while (value != NULL && IsA(value, RelabelType))
 		value = (Node *) ((RelabelType *) value)->arg;
-	if (!is_alone && value != NULL && IsA(value, Var) &&
-		((Var *) value)->varattno == column->attnum)
+	if (list_length(commands) > 1 && value != NULL && IsA(value, Var) &&
+		((Var *) value)->varattno == column->attnum &&
+		!is_in_expression(table, column->attnum))
 		return false;
 
 	if (is_enum(column->atttypid) && is_enum(type))
@@ -402,6 +451,9 @@ refill_type(Rewrite *rewrite, const AlterTableCmd *command, const char *text,
 		give_up("it puts another type in the enum's place");
 	}
 	indexes = indexes_on(rewrite, row, &not_null);
+	if (drops_default &&
+		has_command(commands, AT_ColumnDefault, command->name, true))
+		give_up("the swap would also have to replace the default");
 	if (contain_volatile_functions(value) || DomainHasConstraints(type) ||
 		get_typdefault(type) != NULL)
 		give_up(
@@ -414,12 +466,14 @@ refill_type(Rewrite *rewrite, const AlterTableCmd *command, const char *text,
 	add_trigger(rewrite, new, text,
 				*using == '\0' && !contain_mutable_functions(value), &swap);
 	refill_column(rewrite, new, text);
-	if (column->attnotnull)
+	if (has_command(commands, AT_DropNotNull, command->name, false))
+		not_null = NULL;
+	else if (column->attnotnull)
 		rewrite_not_null(rewrite, &rewrite->sql, new);
 
 	emit_alter(swap, "DROP %s", old);
 	emit_alter(swap, "RENAME %s TO %s", quote_identifier(new), old);
-	if (column->atthasdef)
+	if (column->atthasdef && !drops_default)
 		emit_alter(swap, "ALTER %s SET DEFAULT %s", old,
 				   deparse_expression(build_column_default(table,
 														   column->attnum),

@@ -451,8 +451,7 @@ rewrite_alter_table(Rewrite *rewrite, const AlterTableStmt *alter)
 				rewrite_column(rewrite, (ColumnDef *) command->def, own, end);
 			else if (command->subtype == AT_AlterColumnType)
 			{
-				if (!refill_type(rewrite, command, text,
-								 list_length(alter->cmds) == 1))
+				if (!refill_type(rewrite, command, text, alter->cmds))
 					emit(rewrite->commands, "%s", text);
 				else if (own != first)
 					give_up("the change of type is not the first thing in it");

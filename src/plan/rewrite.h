@@ -8,6 +8,11 @@
 #include "nodes/parsenodes.h"
 #include "utils/rel.h"
 
+#define ADVICE_BATCHES                                                         \
+	"Commit the changes to the schema first. Then update the rows in batches, each in a transaction of its own."
+#define ADVICE_COPY                                                            \
+	"The copy misses what is written meanwhile. If you will drop its source, first have the application or a trigger write both."
+
 typedef struct Rewrite
 {
 	const char
@@ -48,7 +53,7 @@ extern void refill_update(Rewrite *rewrite, UpdateStmt *update, List *rtable);
 extern void refill_column(Rewrite *rewrite, const char *column,
 						  const char *value);
 extern bool refill_type(Rewrite *rewrite, const AlterTableCmd *command,
-						const char *text, bool is_alone);
+						const char *text, List *commands);
 extern Node *refill_expression(const Rewrite *rewrite, Node *raw);
 
 #endif /* DBCOORD_PLAN_REWRITE_H */

@@ -42,11 +42,11 @@ static char *run_name;
 /* Under "auto", a migration is rolled back no sooner than this. */
 #define AUTO_ROLLBACK_MS 3000
 
-/* The key of the guard that this connection migrates under, or 0. */
+/* The key of the outermost guard that this connection migrates under, or 0. */
 int64
 config_guard(void)
 {
-	if (config_held_guard != 0 || config_guard_name[0] == '\0')
+	if (config_guard_name[0] == '\0')
 		return config_held_guard;
 	return name_key(&(LockName){utf8_from_cstring(SCOPE_GUARD),
 								utf8_from_server_cstring(config_guard_name)});

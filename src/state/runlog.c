@@ -127,6 +127,14 @@ runlog_note_filled(Oid relid)
 	MemoryContextSwitchTo(context);
 }
 
+/* dbcoord-run can wait only for the jobs of its own database. */
+void
+runlog_note_job(void)
+{
+	if (joined[0] != '\0' && !runlog_is_home() && config_held_guard == 0)
+		runlog_must_write("{\"job_elsewhere\": true}");
+}
+
 /* Some tools print no error, so dbcoord-run prints those that we have caused. */
 void
 runlog_note_error(const ErrorData *error)
@@ -194,20 +202,22 @@ dbcoord_run_close(PG_FUNCTION_ARGS)
 	PG_RETURN_TEXT_P(cstring_to_text(lines->data));
 }
 
-/* Tell this database's other runs of DDL that may be their command's. */
+/* Tell this database's runs of DDL that may be their command's, unless they saw it. */
 PG_FUNCTION_INFO_V1(dbcoord_run_note);
 Datum
 dbcoord_run_note(PG_FUNCTION_ARGS)
 {
 	DIR *directory = AllocateDir(DIRECTORY);
 	const struct dirent *entry;
+	bool loaded = PG_GETARG_BOOL(1); /* when the statement began */
 	char *object;
 
 	arg_require(fcinfo, 0, "tag");
 	config_require();
 	object = psprintf(
 		"{\"unseen\": %s, \"paced\": %d, \"role\": %s, \"application\": %s, \"since\": \"%s\"}",
-		json_string(text_to_cstring(PG_GETARG_TEXT_PP(0))), pacing_is_on(),
+		json_string(text_to_cstring(PG_GETARG_TEXT_PP(0))),
+		loaded && pacing_is_on(),
 		json_string(GetUserNameFromId(GetSessionUserId(), false)),
 		json_string(application_name),
 		JsonEncodeDateTime(NULL, TimestampTzGetDatum(MyStartTimestamp),
@@ -216,7 +226,7 @@ dbcoord_run_note(PG_FUNCTION_ARGS)
 	{
 		if (MyBackendType == B_BACKEND &&
 			atooid(entry->d_name) == MyDatabaseId &&
-			strcmp(entry->d_name, joined) != 0)
+			!(loaded && strcmp(entry->d_name, joined) == 0))
 			(void) append(entry->d_name, object);
 	}
 	FreeDir(directory);

@@ -10,6 +10,7 @@
 
 extern void runlog_join(const char *name, void *extra);
 extern void runlog_must_write(const char *object);
+extern void runlog_note_job(void);
 extern void runlog_note_error(const ErrorData *error);
 extern char *json_string(const char *text);
 

@@ -14,7 +14,7 @@ TABLES = """
     CREATE TABLE p (id int) PARTITION BY LIST (id); CREATE TABLE rest PARTITION OF p DEFAULT;
     CREATE MATERIALIZED VIEW m AS SELECT id FROM b; CREATE UNIQUE INDEX ON m (id);
     CREATE VIEW v AS SELECT id FROM a;
-    CREATE TABLE schema_migrations (version text)"""
+    CREATE TABLE coord_points (n int); CREATE TABLE schema_migrations (version text)"""
 LOCKED = "ALTER TABLE a ADD x int"
 NEW = "CREATE TABLE fresh (id int, a_id int)"
 DEAF = ("env", "-u", "PGOPTIONS")  # As a driver that ignores it.
@@ -25,6 +25,7 @@ ONLINE = [
     "ALTER TABLE a ALTER n SET NOT NULL", "ALTER TABLE a ADD CHECK (n > 0)",
     "ALTER TABLE b ADD FOREIGN KEY (a_id) REFERENCES a", f"{LOCKED}; CREATE INDEX ON a (x)",
     "CREATE UNIQUE INDEX ON a (n); CREATE UNIQUE INDEX ON b (a_id); UPDATE a SET n = 1",
+    "SELECT count(*) FROM a WHERE n IS NULL; ALTER TABLE a ALTER n SET NOT NULL",
     "DROP INDEX b_n; UPDATE b SET n = 1",
     "DO $$BEGIN ALTER TABLE b ADD FOREIGN KEY (a_id) REFERENCES a; END$$"]
 HAZARDS = [
@@ -45,6 +46,9 @@ HAZARDS = [
     f"{LOCKED}; CREATE INDEX i ON a (n); SELECT count(*) FROM pg_index",
     ("CREATE TABLE copy AS TABLE b", f"{LOCKED}; ALTER TABLE copy ADD UNIQUE (n)"),
     (NEW, "INSERT INTO fresh SELECT id FROM b", f"{LOCKED}; UPDATE fresh SET id = 1"),
+    "SELECT * FROM a; ALTER TABLE a ALTER n SET NOT NULL",
+    f"{NEW}; SELECT * FROM a; ALTER TABLE fresh ADD FOREIGN KEY (a_id) REFERENCES a",
+    "ALTER TABLE coord_points ALTER n TYPE bigint",
     "ALTER DOMAIN amount ADD CHECK (VALUE > 0)", "VACUUM FULL a",
     ("CREATE INDEX CONCURRENTLY ON rest (id)", "REINDEX TABLE p")]
 HARMLESS = [
@@ -156,6 +160,12 @@ def test_the_databases_own_setting_stays(db, check):
     db.admin.run(f"ALTER DATABASE {db.name} SET local_preload_libraries = dbcoord")
     assert check(*DEAF, *psql("SELECT")).returncode == 0
     assert db.connect().one("SHOW local_preload_libraries") == "dbcoord"
+
+
+def test_it_is_not_green_if_that_setting_lacks_the_library(db, check):
+    db.admin.run(f"{TABLES}; ALTER DATABASE {db.name} SET local_preload_libraries FROM CURRENT")
+    run = check(*DEAF, *psql("ALTER TABLE a ALTER n TYPE bigint"))
+    assert run.returncode == 69 and "DDL went unseen" in run.stderr
 
 
 def test_the_command_may_take_a_guard_by_either_route(db, check):

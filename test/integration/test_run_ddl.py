@@ -72,6 +72,19 @@ def test_it_fails_if_a_job_fails(start, db, guard):
     assert jobs(db) == [("later", "failed")]
 
 
+def test_it_answers_for_jobs_under_a_guard_that_the_command_never_releases(start, db):
+    create_tables(db).admin.run(TOO_LONG)
+    run = start(*GUARD, *psql("SELECT coord_migrate_guard('inner')", BIG,
+                              f"{BLOCK}; CREATE INDEX later ON orders (note)"))
+    assert run.status() == 69 and "index row" in run.stderr.read()
+
+
+def test_it_fails_if_the_jobs_are_in_another_database(start, make_db):
+    other = create_tables(make_db())
+    run = start(*GUARD, *psql(BIG, f"{BLOCK}; {INDEX}", dsn=other.name))
+    assert run.status() == 69 and "another database" in run.stderr.read()
+
+
 def test_it_tells_why_a_silent_command_was_rolled_back(start, db, guard):
     run = start(*guard, "--online-ddl", "sh", "-c", '"$@" 2>/dev/null', "sh", *psql(
         "SET dbcoord.ddl_max_stall = 50", f"{ALTER}; SELECT pg_sleep(60)"))

@@ -64,6 +64,9 @@ IN_BATCHES = [
     "ALTER TABLE t ALTER n SET DATA TYPE numeric(12) USING t.n::numeric, ALTER u SET NOT NULL",
     'ALTER TABLE t ALTER text TYPE varchar(9) COLLATE "C"',
     "ALTER TABLE t ALTER \"A b\" TYPE timestamptz",
+    "ALTER TABLE t ALTER ref TYPE boolean USING nullif(ref, 1) > 0, ALTER ref DROP DEFAULT",
+    "ALTER TABLE t ALTER n TYPE bigint USING nullif(n, 5), ALTER n DROP NOT NULL",
+    "ALTER TABLE t ALTER text TYPE varchar, ALTER u SET NOT NULL",
     "LOCK t; UPDATE t SET ref = length('$$ WHERE') + u WHERE id < 2000 -- why",
     "LOCK t; UPDATE t SET m = coalesce(m, 'ok') WHERE t.m IS NULL AND id IN (TABLE other)"]
 FIRST = ["LOCK other; CREATE UNIQUE INDEX ON t (u)", "LOCK t; ALTER TABLE t ALTER u SET NOT NULL",
@@ -163,6 +166,8 @@ IN_THE_WAY = [
     (TRIGGER.format("UPDATE"), WIDEN, "trigger touch"),
     (TRIGGER.format("INSERT"), WIDEN, "trigger touch"),
     ("ALTER TABLE t FORCE ROW LEVEL SECURITY", WIDEN, "row security"),
+    ("ALTER TABLE t ADD CHECK (n > 5) NOT VALID", WIDEN, "t_n_check, which is NOT VALID"),
+    ("", WIDEN + ", ALTER u DROP DEFAULT, ALTER u SET DEFAULT 1", "replace the default"),
     ("", WIDEN + " USING random()", "volatile"),
     ("", "ALTER TABLE p ALTER u TYPE bigint", "partitions"),
     ("", "ALTER TABLE t ADD x serial", "type serial"),
@@ -186,6 +191,12 @@ def test_what_is_in_the_way_is_named(db):
                          SET search_path = online; {TABLES.replace("2100", "3")}; {before}""")
         hint = hint_for(session, statement)
         assert re.search(words, hint) and statements_in(hint) == [], statement
+
+
+@pytest.mark.parametrize("copy", ["UPDATE t SET ref = u", "INSERT INTO p SELECT id FROM t"])
+def test_the_advice_for_a_copy_says_what_it_misses(db, copy):
+    in_both(db, TABLES)
+    assert "misses what is written meanwhile" in hint_for(migration(db), f"LOCK t; {copy}")
 
 
 ORDER = """
