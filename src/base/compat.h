@@ -60,7 +60,6 @@ typedef SHM_QUEUE SharedLink;
 #define deconstruct_foreign_key(row, count, own, referenced, equals)           \
 	DeconstructFkConstraintRow(row, count, own, referenced, equals, NULL, NULL)
 #define key_nulls_are_equal(node) false
-#define WL_SOCKET_CLOSED 0
 #define MarkGUCPrefixReserved(prefix) EmitWarningsOnPlaceholders(prefix)
 #ifdef __linux__
 #define can_check_client() true

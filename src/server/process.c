@@ -10,16 +10,11 @@
 #include "catalog/pg_authid.h"
 #include "miscadmin.h"
 #include "pgstat.h"
-#include "storage/ipc.h"
 #include "storage/procarray.h"
 #include "utils/fmgroids.h"
 
 #include "base/compat.h"
 #include "server/process.h"
-
-/* From libpq/libpq.h, which would need the headers of Kerberos and OpenSSL. */
-extern PGDLLIMPORT WaitEventSet *FeBeWaitSet;
-#define FE_BE_SOCKET_POSITION 0
 
 int
 my_proc_number(void)
@@ -63,31 +58,6 @@ proc_sleep(Duration duration)
 					 (long) ceil(duration_to_ms(duration)), PG_WAIT_EXTENSION);
 	ResetLatch(MyLatch);
 	CHECK_FOR_INTERRUPTS();
-}
-
-/*
- * The same, and end this backend if its client goes.  False if this server or
- * process cannot wait for that.  As in pq_check_connection, the socket's event
- * need not be restored: every user of the set chooses it anew.
- */
-bool
-proc_sleep_with_client(Duration duration)
-{
-	WaitEvent event = {0};
-
-	if (WL_SOCKET_CLOSED == 0 || FeBeWaitSet == NULL || !can_check_client())
-		return false;
-
-	ModifyWaitEvent(FeBeWaitSet, FE_BE_SOCKET_POSITION, WL_SOCKET_CLOSED, NULL);
-	(void) WaitEventSetWait(FeBeWaitSet, (long) ceil(duration_to_ms(duration)),
-							&event, 1, PG_WAIT_EXTENSION);
-	if (event.events & WL_POSTMASTER_DEATH)
-		proc_exit(1);
-	if (event.events & WL_SOCKET_CLOSED)
-		ClientConnectionLost = InterruptPending = true;
-	ResetLatch(MyLatch);
-	CHECK_FOR_INTERRUPTS();
-	return true;
 }
 
 /*

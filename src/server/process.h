@@ -25,7 +25,6 @@ extern void proc_answer_to(Oid role);
 extern int proc_leader_of(int pid);
 extern void proc_cancel(int pid);
 extern void proc_sleep(Duration duration);
-extern bool proc_sleep_with_client(Duration duration);
 extern void terminate_self(void);
 
 #endif /* DBCOORD_PROCESS_H */

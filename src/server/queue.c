@@ -74,16 +74,12 @@ wait_for_lock(LockRef *lock, Duration patience)
 	return granted;
 }
 
-/* Sleep outside the queue.  Before 15, it takes a timer to notice a lost client. */
+/* Sleep outside the queue, and end this backend if its client goes meanwhile. */
 void
 wait_outside_queue(Duration patience)
 {
-	WaitTimeouts timeouts;
+	WaitTimeouts timeouts = timeouts_begin_wait();
 
-	if (proc_sleep_with_client(patience))
-		return;
-
-	timeouts = timeouts_begin_wait();
 	PG_TRY();
 	{
 		proc_sleep(patience);
