@@ -19,7 +19,7 @@
 #include "utils/syscache.h"
 
 #include "base/compat.h"
-#include "core/episode.h"
+#include "core/contention.h"
 #include "core/grants.h"
 #include "core/holds.h"
 #include "core/protect.h"
@@ -48,8 +48,8 @@ PG_MODULE_MAGIC;
 extern PGDLLEXPORT void _PG_init(void);
 
 static const SharedPart *const shared_parts[] = {
-	&board_part,  &budget_part, &waiters_part, &stats_part,	  &hotlocks_part,
-	&events_part, &duty_part,	&vacancy_part, &writers_part, &rollbacks_part,
+	&holdinfo_part, &budget_part, &waiters_part, &stats_part,	&hotlocks_part,
+	&events_part,	&duty_part,	  &vacancy_part, &writers_part, &rollbacks_part,
 };
 
 static planner_hook_type next_planner;
@@ -168,8 +168,7 @@ on_process_utility(PlannedStmt *statement, const char *query,
 	callsite_next_statement(NULL);
 	protect_before_utility(node);
 
-	/* These also run in an aborted transaction, and have callbacks of their
-	 * own. */
+	/* COMMIT and its kin have callbacks, and may find the transaction aborted. */
 	if (IsA(node, TransactionStmt))
 	{
 		bool commits_prepared = ((const TransactionStmt *) node)->kind ==
@@ -299,7 +298,7 @@ on_first_use(void)
 static void
 on_exit_with_shared_memory(void)
 {
-	episode_at_exit();
+	contention_at_exit();
 	holdlimit_at_exit();
 	holds_at_exit();
 }

@@ -24,11 +24,12 @@
 #if PG_VERSION_NUM >= 170000
 #include "storage/dsm_registry.h"
 #endif
+#if PG_VERSION_NUM >= 190000
+#include "commands/sequence_xlog.h"
+#endif
 
-/* The code for 19 was written from its source, and has never been compiled. */
-#if PG_VERSION_NUM < 140000 || PG_VERSION_NUM >= 200000 ||                     \
-	(PG_VERSION_NUM >= 190000 && !defined(ALLOW_UNTESTED_SERVER))
-#error "dbcoord supports PostgreSQL 14 to 18"
+#if PG_VERSION_NUM < 140000 || PG_VERSION_NUM >= 200000
+#error "dbcoord supports PostgreSQL 14 to 19"
 #endif
 
 /*
@@ -70,6 +71,7 @@ typedef SHM_QUEUE SharedLink;
 
 #if PG_VERSION_NUM >= 160000
 #define APPLY_CHOOSES_INDEX true
+#define relation_file(relation) ((relation)->rd_locator)
 #define local_beentry(index) pgstat_get_local_beentry_by_index(index)
 #define owns_database(db, role) object_ownercheck(DatabaseRelationId, db, role)
 #define owns_table(table, role)                                                \
@@ -84,6 +86,7 @@ typedef SHM_QUEUE SharedLink;
 #define find_setting(name) find_option(name, false, false, ERROR)
 #else
 #define APPLY_CHOOSES_INDEX false
+#define relation_file(relation) ((relation)->rd_node)
 #define local_beentry(index) pgstat_fetch_stat_local_beentry(index)
 #define owns_database(db, role) pg_database_ownercheck(db, role)
 #define owns_table(table, role) pg_class_ownercheck(table, role)
@@ -139,8 +142,6 @@ find_setting(const char *name)
 #define constraint_is_temporal(form) ((form)->conperiod)
 #define key_is_temporal(node) ((node)->without_overlaps)
 #define enforce_constraint(node) ((node)->is_enforced = true)
-#define begin_index_scan(table, index, snapshot)                               \
-	index_beginscan(table, index, snapshot, NULL, 0, 0)
 #define fast_path_slots() FastPathLockSlotsPerBackend()
 #define init_range_table(estate, table, permissions)                           \
 	ExecInitRangeTable(estate, table, permissions, bms_make_singleton(1))
@@ -154,8 +155,6 @@ find_setting(const char *name)
 #define constraint_is_temporal(form) false
 #define key_is_temporal(node) false
 #define enforce_constraint(node) ((void) 0)
-#define begin_index_scan(table, index, snapshot)                               \
-	index_beginscan(table, index, snapshot, 0, 0)
 #define fast_path_slots() FP_LOCK_SLOTS_PER_BACKEND
 #define init_range_table(estate, table, permissions)                           \
 	ExecInitRangeTable(estate, table, permissions)
@@ -203,6 +202,22 @@ init_result_table(EState *estate, RangeTblEntry *entry, Bitmapset *updated)
 #endif
 
 #if PG_VERSION_NUM >= 190000
+#define begin_index_scan(table, index, snapshot)                               \
+	index_beginscan(table, index, snapshot, NULL, 0, 0, SO_NONE)
+#elif PG_VERSION_NUM >= 180000
+#define begin_index_scan(table, index, snapshot)                               \
+	index_beginscan(table, index, snapshot, NULL, 0, 0)
+#else
+#define begin_index_scan(table, index, snapshot)                               \
+	index_beginscan(table, index, snapshot, 0, 0)
+#endif
+
+#if PG_VERSION_NUM >= 190000
+#define begin_table_scan(table, snapshot)                                      \
+	table_beginscan(table, snapshot, 0, NULL, SO_NONE)
+#define fill_index(table, index, info, parallel)                               \
+	index_build(table, index, info, false, parallel, true)
+#define domain_has_constraints(type) DomainHasConstraints(type, NULL)
 #define PLANNER_PARAMS                                                         \
 	Query *query, const char *text, int options, ParamListInfo params,         \
 		ExplainState *explain
@@ -226,6 +241,11 @@ init_result_table(EState *estate, RangeTblEntry *entry, Bitmapset *updated)
 #define clustered_table(statement)                                             \
 	((statement)->relation ? (statement)->relation->relation : NULL)
 #else
+#define begin_table_scan(table, snapshot)                                      \
+	table_beginscan(table, snapshot, 0, NULL)
+#define fill_index(table, index, info, parallel)                               \
+	index_build(table, index, info, false, parallel)
+#define domain_has_constraints(type) DomainHasConstraints(type)
 #define PLANNER_PARAMS                                                         \
 	Query *query, const char *text, int options, ParamListInfo params
 #define PLANNER_ARGS query, text, options, params

@@ -11,8 +11,8 @@
  * then take it again at once.  Two waiters could otherwise go on taking it from
  * each other.
  *
- * However often it waits, a call is one episode.  One that gets all at its first
- * attempt has none, and pays for nothing here but its locks.
+ * However often it waits, a call has one Contention.  A call that gets all at its
+ * first attempt has none, and pays for nothing here but its locks.
  */
 #include "postgres.h"
 
@@ -124,13 +124,13 @@ call_give_back(Call *call)
 	call->nrequests = call->ngranted = 0;
 }
 
-/* Begin the episode and start the clock, if that has not been done. */
+/* Begin the Contention and start the clock, if that has not been done. */
 void
 call_contend(Call *call)
 {
 	if (call->contended)
 		return;
-	episode_begin(&call->episode, call->kind, call->scope, call->now);
+	contention_begin(&call->contention, call->kind, call->scope, call->now);
 	call->deadline = deadline_after(call->timeout);
 	call->contended = true;
 }
@@ -139,7 +139,7 @@ call_contend(Call *call)
 void
 call_exclude(Call *call, Duration worked)
 {
-	episode_exclude(&call->episode, worked);
+	contention_exclude(&call->contention, worked);
 	if (call->deadline != NO_DEADLINE)
 		call->deadline += worked;
 }
@@ -195,13 +195,13 @@ static Outcome
 wait_for_obstacle(Call *call)
 {
 	const Obstacle *obstacle = &call->obstacle;
-	Waiter *waiter = &call->episode.waiter;
+	Waiter *waiter = &call->contention.waiter;
 	Outcome outcome;
 	Duration patience;
 	char *name;
 
 	call_contend(call);
-	episode_blocked(&call->episode, &obstacle->lock, &obstacle->name);
+	contention_blocked(&call->contention, &obstacle->lock, &obstacle->name);
 	waiter->permits = obstacle->permits;
 	if (call->timeout == 0)
 		return OUTCOME_BUSY;
@@ -209,8 +209,8 @@ wait_for_obstacle(Call *call)
 	waiter->line = call->line;
 	waiter->range = call->range;
 	waiter->tentative = obstacle->tentative;
-	if (!episode_wait(&call->episode,
-					  policy_for(obstacle->name.scope).max_waiters))
+	if (!contention_wait(&call->contention,
+						 policy_for(obstacle->name.scope).max_waiters))
 		return OUTCOME_REJECTED;
 
 	/* This can read the catalogs, and before_wait may drop their snapshot. */
@@ -282,7 +282,7 @@ attempt_until_deadline(Call *call, AttemptFunction attempt)
 
 /*
  * Unless the result is OUTCOME_GRANTED, and also after an error, nothing more is
- * held than before.  The requests and the episode then tell what was in the way.
+ * held than before.  Its requests and Contention tell what was in the way.
  */
 Outcome
 call_run(Call *call, AttemptFunction attempt)
@@ -315,7 +315,7 @@ call_run(Call *call, AttemptFunction attempt)
 		holds_abandon(call->requests, call->nrequests, call->ngranted);
 		release_awaited(call);
 		if (call->contended)
-			episode_catch(&call->episode);
+			contention_catch(&call->contention);
 		PG_RE_THROW();
 	}
 	PG_END_TRY();
@@ -326,6 +326,6 @@ call_run(Call *call, AttemptFunction attempt)
 	if (call->owner != NULL)
 		CurrentResourceOwner = owner;
 	if (call->contended)
-		episode_end(&call->episode, outcome);
+		contention_end(&call->contention, outcome);
 	return outcome;
 }

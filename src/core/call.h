@@ -7,7 +7,7 @@
 
 #include "utils/resowner.h"
 
-#include "core/episode.h"
+#include "core/contention.h"
 #include "core/holds.h"
 
 typedef struct Call Call;
@@ -57,7 +57,7 @@ struct Call
 	Request awaited; /* had from a queue, if it has a hold */
 	bool contended;	 /* if so, the rest is valid */
 	Instant deadline;
-	Episode episode;
+	Contention contention;
 };
 
 extern void check_can_lock(const char *what);

@@ -157,7 +157,7 @@ reload(Duration *timeout, bool is_try)
 	PG_END_TRY();
 
 	if (outcome != OUTCOME_GRANTED && !is_try)
-		report_refusal(&call.episode, outcome,
+		report_refusal(&call.contention, outcome,
 					   (Refusal){"read", shape.name, *timeout, "The table"});
 	if (call.contended && *timeout != 0)
 		*timeout = Max(time_until(call.deadline), 1);

@@ -1,9 +1,9 @@
 /*
  * holds.c
- *	  The ledger of what this backend holds through dbcoord.
+ *	  A table of what this backend holds through dbcoord.
  *
  * The server's lock manager is the truth, and releases locks without telling
- * us.  The ledger follows it: when a transaction ends, when a subtransaction
+ * us.  The table follows it: when a transaction ends, when a subtransaction
  * aborts, and when a stock unlock function or DISCARD ALL may have run.
  *
  * A call goes through holds_open and holds_granted for each request, and then
@@ -11,7 +11,8 @@
  * and the start of holds_keep can raise an error.
  *
  * Transaction locks are taken and released under the resource owner of a
- * transaction or subtransaction, never a cursor's: we do not hear of its end.
+ * transaction or subtransaction, never a cursor's: we do not hear of its end,
+ * and a cursor that fails would drop the lock while the rows written under it stay.
  *
  * A grant is named if the caller asked for that lock, and implied if it came
  * along with one that was: an intent or a legacy key.  Implied transaction locks
@@ -60,7 +61,7 @@ typedef struct Slot
 	char status;
 } Slot;
 
-#define SH_PREFIX ledger
+#define SH_PREFIX holdtable
 #define SH_ELEMENT_TYPE Slot
 #define SH_KEY_TYPE LockRef *
 #define SH_KEY lock
@@ -76,7 +77,7 @@ typedef struct Slot
 #include "lib/simplehash.h"
 
 static MemoryContext context;
-static ledger_hash *ledger;
+static holdtable_hash *table;
 static dlist_head session_holds = DLIST_STATIC_INIT(session_holds);
 
 /* In the order of their last grants, so an abort looks only at the tail. */
@@ -95,7 +96,7 @@ static int nhanded_on;
 static bool warned_of_too_many;
 
 /*
- * Nothing says which lock a stock call has released.  In a ledger beyond this
+ * Nothing says which lock a stock call has released.  In a table beyond this
  * size we check the watched holds, and a few of the others by turns.  To miss
  * the end of one of those for a while only makes its statistics late.
  */
@@ -114,7 +115,7 @@ Hold *
 holds_find(const LOCKTAG *tag, LOCKMODE mode, bool session)
 {
 	LockRef key = {*tag, mode, session, NULL};
-	Slot *slot = ledger != NULL ? ledger_lookup(ledger, &key) : NULL;
+	Slot *slot = table != NULL ? holdtable_lookup(table, &key) : NULL;
 
 	return slot != NULL ? (Hold *) slot->lock : NULL;
 }
@@ -158,18 +159,18 @@ holds_any_in_scope(const char *scope)
 	{
 		const Hold *hold = dlist_container(Hold, node, iter.cur);
 
-		if (strcmp(hold->posting->label.scope, scope) == 0)
-			return &hold->posting->label;
+		if (strcmp(hold->info->label.scope, scope) == 0)
+			return &hold->info->label;
 	}
 	return NULL;
 }
 
 static void
-create_ledger(void)
+create_table(void)
 {
 	context = AllocSetContextCreate(TopMemoryContext, "dbcoord holds",
 									ALLOCSET_DEFAULT_SIZES);
-	ledger = ledger_create(context, 16, NULL);
+	table = holdtable_create(context, 16, NULL);
 }
 
 static pg_attribute_always_inline void
@@ -178,8 +179,8 @@ open_hold(Request *request, bool session, bool within_budget)
 	Hold *hold;
 	bool found;
 
-	if (unlikely(ledger == NULL))
-		create_ledger();
+	if (unlikely(table == NULL))
+		create_table();
 
 	request->hold = session ? holds_find_unlost(&request->tag, request->mode)
 							: holds_find(&request->tag, request->mode, false);
@@ -188,15 +189,15 @@ open_hold(Request *request, bool session, bool within_budget)
 
 	hold = MemoryContextAllocZero(context, sizeof(Hold));
 	hold->lock = (LockRef){request->tag, request->mode, session, NULL};
-	ledger_insert(ledger, &hold->lock, &found);
+	holdtable_insert(table, &hold->lock, &found);
 	dlist_push_tail(session ? &session_holds : &transaction_holds, &hold->node);
 	request->hold = hold;
 
-	budget_adjust((int) ledger->members);
+	budget_adjust((int) table->members);
 	if (within_budget)
 		budget_check();
-	hold->posting =
-		board_post(&request->tag, request->mode, session, &request->name);
+	hold->info =
+		holdinfo_add(&request->tag, request->mode, session, &request->name);
 }
 
 /* Set request->hold, before the lock is requested. */
@@ -209,14 +210,14 @@ holds_open(Request *request, bool session)
 static void
 publish(const Hold *hold, TimestampTz since)
 {
-	board_update(hold->posting, hold->count, hold->named > 0, since);
+	holdinfo_update(hold->info, hold->count, hold->named > 0, since);
 }
 
 void
 holds_granted(Hold *hold, TimestampTz now)
 {
 	hold->count++;
-	publish(hold, hold->count == 1 ? now : hold->posting->since);
+	publish(hold, hold->count == 1 ? now : hold->info->since);
 
 	if (!hold->lock.session)
 	{
@@ -264,7 +265,7 @@ start_clock(Hold *hold, const LockName *name, const Policy *policy,
 			TimestampTz now)
 {
 	if (hold->count > 1) /* it may first have been a legacy key */
-		board_rename(hold->posting, name);
+		holdinfo_rename(hold->info, name);
 	publish(hold, now);
 
 	if (hold->lock.session)
@@ -272,7 +273,7 @@ start_clock(Hold *hold, const LockName *name, const Policy *policy,
 	hold->handed_on = false;
 	hold->log_hold = policy->log_hold;
 	if (policy->max_hold != FOREVER)
-		holdlimit_start(&hold->limit, &hold->lock, hold->posting,
+		holdlimit_start(&hold->limit, &hold->lock, hold->info,
 						policy->max_hold);
 }
 
@@ -281,13 +282,13 @@ start_clock(Hold *hold, const LockName *name, const Policy *policy,
  * not go to the client, whose encoding may have no way to write the name.
  */
 static pg_noinline void
-log_long_hold(const Posting *posting, Duration held)
+log_long_hold(const HoldInfo *info, Duration held)
 {
-	/* ereport would serve a pending cancel, with the ledger half changed. */
+	/* ereport would serve a pending cancel, with the table half changed. */
 	HOLD_INTERRUPTS();
-	events_record(EVENT_LONG_HOLD, &posting->label, posting->role, held, NIL);
+	events_record(EVENT_LONG_HOLD, &info->label, info->role, held, NIL);
 	ereport(LOG_SERVER_ONLY,
-			errmsg("lock %s was held for %s", label_quoted(&posting->label),
+			errmsg("lock %s was held for %s", label_quoted(&info->label),
 				   duration_text(held)),
 			errhidestmt(true), errhidecontext(true));
 	RESUME_INTERRUPTS();
@@ -296,20 +297,20 @@ log_long_hold(const Posting *posting, Duration held)
 static void
 stop_clock(Hold *hold, TimestampTz now)
 {
-	Duration held = duration_between(hold->posting->since, now);
+	Duration held = duration_between(hold->info->since, now);
 
-	if (hold->limit.posting != NULL)
+	if (hold->limit.info != NULL)
 		holdlimit_stop(&hold->limit);
 	if (hold->handed_on)
 		return;
-	stats_count_hold(utf8_from_cstring(hold->posting->label.scope), held);
+	stats_count_hold(utf8_from_cstring(hold->info->label.scope), held);
 	if (likely(held <= hold->log_hold))
 		return;
 	if (hold->log_hold == LOG_EVERY_HOLD)
-		events_record(EVENT_GUARD_ENDED, &hold->posting->label,
-					  hold->posting->role, held, NIL);
+		events_record(EVENT_GUARD_ENDED, &hold->info->label, hold->info->role,
+					  held, NIL);
 	else
-		log_long_hold(hold->posting, held);
+		log_long_hold(hold->info, held);
 }
 
 static inline void
@@ -359,8 +360,8 @@ holds_keep(Request *requests, int nrequests, const Policy *policy,
 static void
 close_hold(Hold *hold)
 {
-	if (hold->posting != NULL)
-		board_retract(hold->posting);
+	if (hold->info != NULL)
+		holdinfo_remove(hold->info);
 	if (unlikely(hold->line != NO_LINE))
 	{
 		if (hold->is_permit)
@@ -370,8 +371,8 @@ close_hold(Hold *hold)
 	if (hold->watched.next != NULL)
 		dlist_delete(&hold->watched);
 	dlist_delete(&hold->node);
-	ledger_delete(ledger, &hold->lock);
-	budget_adjust((int) ledger->members);
+	holdtable_delete(table, &hold->lock);
+	budget_adjust((int) table->members);
 	pfree(hold);
 }
 
@@ -386,7 +387,7 @@ reduce(Hold *hold, int64 count, int64 named, TimestampTz now)
 	if (count == 0)
 		close_hold(hold);
 	else
-		publish(hold, hold->posting->since);
+		publish(hold, hold->info->since);
 }
 
 /* Give one grant back, unless a stock unlock call has done so. */
@@ -474,7 +475,7 @@ release_while(bool (*wanted)(const Hold *hold))
 static bool
 is_users(const Hold *hold)
 {
-	return !scope_is_reserved(utf8_from_cstring(hold->posting->label.scope));
+	return !scope_is_reserved(utf8_from_cstring(hold->info->label.scope));
 }
 
 static bool
@@ -487,7 +488,7 @@ is_any(const Hold *hold)
 static Hold *
 copy_to_transaction(const Hold *hold)
 {
-	const Label *label = &hold->posting->label;
+	const Label *label = &hold->info->label;
 	Request request = {hold->lock.tag, hold->lock.mode,
 					   .name = {utf8_from_cstring(label->scope),
 								utf8_from_cstring(label->id)},
@@ -499,7 +500,7 @@ copy_to_transaction(const Hold *hold)
 	CurrentResourceOwner = TopTransactionResourceOwner;
 	(void) lockmgr_try(&request.hold->lock);
 	CurrentResourceOwner = owner;
-	holds_granted(request.hold, hold->posting->since);
+	holds_granted(request.hold, hold->info->since);
 	adopt_line(&request);
 	return request.hold;
 }
@@ -553,11 +554,11 @@ hand_on_if_written(Hold *hold)
 
 	heir->named = 1;
 	heir->log_hold = hold->log_hold;
-	publish(heir, hold->posting->since);
+	publish(heir, hold->info->since);
 	hold->handed_on = true;
-	if (hold->limit.posting != NULL)
+	if (hold->limit.info != NULL)
 	{
-		holdlimit_start(&heir->limit, &heir->lock, heir->posting,
+		holdlimit_start(&heir->limit, &heir->lock, heir->info,
 						time_until(hold->limit.deadline));
 		heir->limit.limit = hold->limit.limit;
 	}
@@ -679,8 +680,8 @@ some_seem_lost(void)
 void
 holds_reconcile(void)
 {
-	if (unlikely(doubt != DOUBT_NONE) && ledger != NULL &&
-		(doubt == DOUBT_ALL || ledger->members <= CHECK_ALL_UP_TO ||
+	if (unlikely(doubt != DOUBT_NONE) && table != NULL &&
+		(doubt == DOUBT_ALL || table->members <= CHECK_ALL_UP_TO ||
 		 some_seem_lost()))
 		drop_lost();
 }

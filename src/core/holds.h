@@ -1,6 +1,6 @@
 /*
  * holds.h
- *	  The ledger of what this backend holds through dbcoord.
+ *	  A table of what this backend holds through dbcoord.
  */
 #ifndef DBCOORD_HOLDS_H
 #define DBCOORD_HOLDS_H
@@ -15,7 +15,7 @@
 typedef struct Hold
 {
 	LockRef lock;
-	Posting *posting;
+	HoldInfo *info;
 	int64 count;			 /* grants by the server */
 	int64 named;			 /* those asked for by name; the rest are implied */
 	struct Member *bundled;	 /* the named grants in bundles, newest first */

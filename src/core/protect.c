@@ -108,8 +108,8 @@ protect_check_snapshot(const Call *call)
 		const Request *request = &call->requests[i];
 		bool waited_for_old_code =
 			call->contended &&
-			tag_equal(&request->tag, &call->episode.waiter.tag) &&
-			strcmp(call->episode.waiter.label.scope, SCOPE_LEGACY) == 0;
+			tag_equal(&request->tag, &call->contention.waiter.tag) &&
+			strcmp(call->contention.waiter.label.scope, SCOPE_LEGACY) == 0;
 
 		if (!writers_hidden(&request->tag, request->mode, snapshot,
 							waited_for_old_code))

@@ -25,7 +25,7 @@ append_process(StringInfo text, const LOCKTAG *tag, const Blocker *blocker)
 	TimestampTz now = GetCurrentTimestamp();
 	LOCKTAG held =
 		blocker->permit > 0 ? permit_tag(*tag, blocker->permit) : *tag;
-	Posting posting;
+	HoldInfo info;
 
 	appendStringInfo(text, "process %d", blocker->pid);
 	if (activity != NULL && activity->application[0] != '\0')
@@ -33,10 +33,9 @@ append_process(StringInfo text, const LOCKTAG *tag, const Blocker *blocker)
 
 	if (!blocker->holds)
 		return;
-	if (board_find(blocker->pid, &held, ALL_MODES, &posting) &&
-		posting.count > 0)
+	if (holdinfo_find(blocker->pid, &held, ALL_MODES, &info) && info.count > 0)
 		appendStringInfo(text, " for %s",
-						 duration_text(duration_between(posting.since, now)));
+						 duration_text(duration_between(info.since, now)));
 	else if (tag->locktag_type != LOCKTAG_ADVISORY && activity != NULL &&
 			 activity->xact_start != 0 && may_see_role(activity->role))
 		appendStringInfo(text, " in a transaction that began %s ago",
@@ -73,10 +72,10 @@ describe_blockers(const LOCKTAG *tag, List *blockers)
 
 /* The same for the lock that stopped a call.  A busy one has not yet looked. */
 char *
-describe_obstacle(const Episode *episode)
+describe_obstacle(const Contention *contention)
 {
-	const Waiter *waiter = &episode->waiter;
-	List *blockers = episode->blockers;
+	const Waiter *waiter = &contention->waiter;
+	List *blockers = contention->blockers;
 
 	if (blockers == NIL)
 		blockers = waiter_blockers(waiter);
@@ -84,7 +83,8 @@ describe_obstacle(const Episode *episode)
 }
 
 static char *
-refusal_message(const Episode *episode, Outcome outcome, const Refusal *words)
+refusal_message(const Contention *contention, Outcome outcome,
+				const Refusal *words)
 {
 	switch (outcome)
 	{
@@ -97,7 +97,7 @@ refusal_message(const Episode *episode, Outcome outcome, const Refusal *words)
 		case OUTCOME_YIELDED:
 			return psprintf(
 				"gave up waiting for %s after %s, because its holder is waiting for this connection",
-				words->subject, duration_text(episode->duration));
+				words->subject, duration_text(contention->duration));
 		default:
 			return psprintf("could not %s %s: timed out after %s", words->verb,
 							words->subject, duration_text(words->timeout));
@@ -106,11 +106,11 @@ refusal_message(const Episode *episode, Outcome outcome, const Refusal *words)
 
 /* The 55P03 of a call that has failed, and holds nothing. */
 Complaint
-word_refusal(const Episode *episode, Outcome outcome, Refusal words)
+word_refusal(const Contention *contention, Outcome outcome, Refusal words)
 {
 	if (words.obstacle == NULL)
 		words.obstacle =
-			psprintf("Lock %s", label_quoted(&episode->waiter.label));
+			psprintf("Lock %s", label_quoted(&contention->waiter.label));
 	if (words.hint == NULL)
 		words.hint = "Nothing was taken; try again.";
 	if (words.reason == NULL)
@@ -120,23 +120,23 @@ word_refusal(const Episode *episode, Outcome outcome, Refusal words)
 	{
 		words.hint =
 			psprintf("Nothing was taken; try again later. The limit is %s.",
-					 episode->admission == LOCK_QUEUE_FULL
+					 contention->admission == LOCK_QUEUE_FULL
 						 ? "max_waiters in coord_policy"
 						 : "dbcoord.max_waiters");
 		words.reason = "coord_queue_full";
 	}
 
 	return (Complaint){ERRCODE_LOCK_NOT_AVAILABLE,
-					   refusal_message(episode, outcome, &words),
+					   refusal_message(contention, outcome, &words),
 					   psprintf("%s is %s.", words.obstacle,
-								describe_obstacle(episode)),
+								describe_obstacle(contention)),
 					   words.hint, words.reason};
 }
 
 void
-report_refusal(const Episode *episode, Outcome outcome, Refusal words)
+report_refusal(const Contention *contention, Outcome outcome, Refusal words)
 {
-	report_complaint(ERROR, word_refusal(episode, outcome, words));
+	report_complaint(ERROR, word_refusal(contention, outcome, words));
 }
 
 void

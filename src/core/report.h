@@ -37,10 +37,10 @@ extern void report_complaint(int level, Complaint complaint);
 extern void reword_error(ErrorData *error, Complaint complaint);
 
 extern char *describe_blockers(const LOCKTAG *tag, List *blockers);
-extern char *describe_obstacle(const Episode *episode);
-extern Complaint word_refusal(const Episode *episode, Outcome outcome,
+extern char *describe_obstacle(const Contention *contention);
+extern Complaint word_refusal(const Contention *contention, Outcome outcome,
 							  Refusal words);
-extern void report_refusal(const Episode *episode, Outcome outcome,
+extern void report_refusal(const Contention *contention, Outcome outcome,
 						   Refusal words);
 extern void warn_not_released(const char *what, const LOCKTAG *tag,
 							  LOCKMODE mode);

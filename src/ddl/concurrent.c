@@ -370,8 +370,9 @@ concurrent_run(const UtilityCall *call)
 		return;
 	}
 
-	/* These are the online way, and only a detach can block a table. */
-	if (statement_concurrent_detach(call->statement->utilityStmt) == NULL)
+	/* Of the concurrent statements, only DETACH and REPACK can block a table. */
+	if (!IsA(call->statement->utilityStmt, AlterTableStmt) &&
+		!IsA(call->statement->utilityStmt, ClusterStmt))
 		watch_pause();
 	watch_set_pacing(PACING_CONCURRENT);
 

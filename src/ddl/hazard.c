@@ -82,7 +82,7 @@ is_bookkeeping(Oid relid, const char *name)
 	return found;
 }
 
-/* Its row from before the transaction, if traffic may be using it. */
+/* A table's pg_class row from before the transaction, if traffic may use it. */
 static const FormData_pg_class *
 in_service(Oid relid)
 {
@@ -249,7 +249,7 @@ all_relations(void)
 	return relations;
 }
 
-/* These may commit after each table, and so hold no lock when they return. */
+/* A rebuild may commit after each table, and so hold no lock when it returns. */
 static bool
 is_rebuild(const Node *node)
 {

@@ -232,7 +232,7 @@ work_ahead(void *arg)
 	Online *online = arg;
 	Instant began = instant_now();
 
-	/* These could plan a query after this statement, for an older snapshot. */
+	/* Could we plan a query after this statement, for an older snapshot? */
 	bool own_snapshot_is_old =
 		IsolationUsesXactSnapshot() || !ThereAreNoReadyPortals() ||
 		online->trial.call->context != PROCESS_UTILITY_TOPLEVEL;

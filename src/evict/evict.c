@@ -88,7 +88,7 @@ static bool
 evict(const Blocker *holder, LOCKTAG tag, Event event)
 {
 	Activity activity;
-	Posting posting;
+	HoldInfo info;
 	LWLock *frozen;
 	bool holds;
 
@@ -100,8 +100,8 @@ evict(const Blocker *holder, LOCKTAG tag, Event event)
 		event.role = activity.role;
 		strlcpy(event.application, activity.application, NAMEDATALEN);
 	}
-	if (board_find(holder->pid, &tag, HOLDING_MODES, &posting))
-		event.duration = duration_between(posting.since, GetCurrentTimestamp());
+	if (holdinfo_find(holder->pid, &tag, HOLDING_MODES, &info))
+		event.duration = duration_between(info.since, GetCurrentTimestamp());
 
 	frozen = lockmgr_freeze(&tag);
 	holds = lockmgr_holds(holder->number, holder->pid, &tag, HOLDING_MODES);

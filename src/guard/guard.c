@@ -95,7 +95,7 @@ read_arguments(FunctionCallInfo fcinfo, Form form, GuardCall *guard,
 			true;
 }
 
-/* Bring the ledger and the settings up to date, and find a session guard. */
+/* Bring the holds and the settings up to date, and find a session guard. */
 static Hold *
 find_session_guard(const LOCKTAG *tag)
 {
@@ -130,7 +130,7 @@ report_failure(const GuardCall *guard, Outcome outcome)
 					  "This connection could not step aside, because %s. Roll back, and use CALL coord_migrate_acquire() outside a transaction block.",
 					  guard->why_not_aside);
 	}
-	report_refusal(&call->episode, outcome, words);
+	report_refusal(&call->contention, outcome, words);
 }
 
 /* A caller that tries again in this transaction would do so for ever. */
@@ -213,7 +213,8 @@ take_guard(FunctionCallInfo fcinfo, Form form)
 	guard_settings_apply(&terms);
 
 	events_note(EVENT_GUARD_TAKEN, &guard.requests[0].name,
-				guard.call.contended ? guard.call.episode.duration : 0, NULL);
+				guard.call.contended ? guard.call.contention.duration : 0,
+				NULL);
 	if (alone && !terms.session)
 		protect_refuse_at_commit("a migration guard", HINT_BEGIN_OR_SESSION);
 	else if (IsolationIsSerializable() &&

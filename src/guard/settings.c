@@ -2,7 +2,7 @@
  * settings.c
  *	  The settings that a connection has while it holds a migration guard.
  *
- * The ledger says which guards are held, and the settings follow it, so they
+ * holds.c says which guards are held, and the settings follow it, so they
  * do not care how a guard has ended.  The newest guard's terms apply.
  */
 #include "postgres.h"
@@ -12,13 +12,13 @@
 
 #include "base/compat.h"
 #include "guard/settings.h"
-#include "server/overlay.h"
+#include "server/override.h"
 #include "server/timeouts.h"
 #include "state/config.h"
 
 typedef struct Setting
 {
-	Overlay overlay;
+	Override override;
 	int value;
 	bool is_ceiling; /* a lower value that is already in force stays */
 } Setting;
@@ -66,17 +66,17 @@ static Guard *newest;
 static Guard *reserved;
 
 static void
-for_all_overlays(void (*action)(Overlay *overlay))
+for_all_overrides(void (*action)(Override *override))
 {
 	for (int i = 0; i < NUM_SETTINGS; i++)
-		action(&settings[i].overlay);
+		action(&settings[i].override);
 }
 
 static int
 value_under(const GuardTerms *terms, int i)
 {
 	Setting *setting = &settings[i];
-	int current = overlay_current(&setting->overlay);
+	int current = override_current(&setting->override);
 
 	if (i == SETTING_LOCK_TIMEOUT)
 		return terms->lock_timeout;
@@ -113,12 +113,12 @@ guard_settings_apply(const GuardTerms *terms)
 
 	for (int i = 0; i < NUM_SETTINGS; i++)
 	{
-		Overlay *overlay = &settings[i].overlay;
+		Override *override = &settings[i].override;
 
 		if (guard->older != NULL)
-			guard->older->covered[i] = overlay_committed(overlay);
+			guard->older->covered[i] = override_committed(override);
 		guard->values[i] = value_under(terms, i);
-		overlay_set(overlay, guard->values[i], guard->values[i]);
+		override_set(override, guard->values[i], guard->values[i]);
 	}
 
 	/* The server starts them with a statement, and this one may yet migrate. */
@@ -129,7 +129,8 @@ static void
 resume(const Guard *guard)
 {
 	for (int i = 0; i < NUM_SETTINGS; i++)
-		overlay_set(&settings[i].overlay, guard->covered[i], guard->values[i]);
+		override_set(&settings[i].override, guard->covered[i],
+					 guard->values[i]);
 }
 
 static bool
@@ -141,7 +142,7 @@ is_held(const Guard *guard)
 }
 
 /*
- * Catch up with the ledger.  Raises no error, as it runs during commit.  No
+ * Catch up with holds.c.  Raises no error, as it runs during commit.  No
  * setting can change in parallel mode, so that waits for the statement's end.
  */
 void
@@ -169,7 +170,7 @@ guard_settings_follow(void)
 	config_held_guard = newest != NULL ? tag_key(&newest->tag) : 0;
 	if (newest == NULL)
 	{
-		for_all_overlays(overlay_clear);
+		for_all_overrides(override_clear);
 		timeouts_start_transaction();
 	}
 	else if (newest_ended)
@@ -191,11 +192,11 @@ void
 guard_settings_refresh(void)
 {
 	if (unlikely(newest != NULL) && !IsInParallelMode())
-		for_all_overlays(overlay_refresh);
+		for_all_overrides(override_refresh);
 }
 
 void
 guard_settings_after_reset_all(void)
 {
-	for_all_overlays(overlay_forget_earlier);
+	for_all_overrides(override_forget_earlier);
 }

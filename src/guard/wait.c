@@ -193,7 +193,7 @@ say_who_holds(GuardCall *guard)
 
 	ereport(NOTICE,
 			errmsg("waiting for %s, %s", guard_describe(&request->name),
-				   describe_obstacle(&guard->call.episode)),
+				   describe_obstacle(&guard->call.contention)),
 			errhidecontext(true));
 	guard->next_notice = deadline_after(NOTICE_INTERVAL);
 }
@@ -231,7 +231,7 @@ before_wait(Call *call)
 	return OUTCOME_GRANTED;
 }
 
-/* One that has the lock already, as a stock one perhaps, does not stand in line. */
+/* A caller that has the key already, perhaps as a stock lock, skips the line. */
 static bool
 attempt_guard(Call *call)
 {

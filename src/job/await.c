@@ -211,7 +211,7 @@ are_jobs_done(Call *call)
 	{
 		const Job *job = worth_waiting_for(await, lfirst(cell), jobs);
 
-		/* That index serves from our commit on, but others stand back for it. */
+		/* This job's index serves from our commit on; others wait for it. */
 		if (job != NULL && waits_for_us(job))
 			held_up = job != lfirst(cell) ? job : held_up;
 		else if (job != NULL &&
@@ -353,7 +353,7 @@ dbcoord_ddl_finish(PG_FUNCTION_ARGS)
 	job_commit();
 	if ((outcome = run_wait(&await, timeout)) != OUTCOME_GRANTED)
 		report_refusal(
-			&await.call.episode, outcome,
+			&await.call.contention, outcome,
 			(Refusal){"finish", "the jobs", timeout, "The job",
 					  "The jobs go on. See coord_ddl_jobs, and try again.",
 					  "coord_ddl_timeout"});

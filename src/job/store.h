@@ -55,7 +55,7 @@ typedef struct Job
 	int64 guard;	   /* the key of the guard that it was queued under, or 0 */
 	bool background;   /* no release waits for it */
 
-	/* These hold only at the origin: */
+	/* Valid only in the database that queued the job: */
 	Oid relid;
 	Oid object; /* InvalidOid if it has not been seen there */
 	uint64 xid; /* that queued it, with its epoch; or 0 */

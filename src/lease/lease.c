@@ -48,7 +48,7 @@
 /* A release by DELETE, or by a prepared transaction, wakes nobody. */
 #define LONGEST_SLEEP (1000 * MSEC)
 
-/* Nor does the end of a transaction that has checked a lease, or failed to take it. */
+/* Nobody is woken when a transaction ends that only checked or tried a lease. */
 #define SLEEP_WHILE_LOCKED (50 * MSEC)
 
 #define MAX_WHOLE_NAME                                                         \
@@ -164,7 +164,7 @@ line_of(const Lease *lease)
 	return line_for(&tag);
 }
 
-/* That is, at the end of the write lock, which is the call's first. */
+/* The line is woken when the write lock ends, which is the call's first lock. */
 static void
 wake_line_at_commit(LeaseCall *call, const Lease *lease)
 {
@@ -500,7 +500,7 @@ try_renew(LeaseCall *call)
 	return true;
 }
 
-/* It need not be durable: the next owner's commit flushes it too. */
+/* A release need not be durable: the next owner's commit flushes it too. */
 static bool
 try_release(LeaseCall *call)
 {
@@ -544,7 +544,7 @@ use_token(LeaseCall *call, FunctionCallInfo fcinfo, const char *verb)
 		(void) grants_refresh(&timeout, false);
 	outcome = run(call, fcinfo, timeout);
 	if (outcome != OUTCOME_GRANTED)
-		report_refusal(&call->call.episode, outcome,
+		report_refusal(&call->call.contention, outcome,
 					   (Refusal){verb,
 								 psprintf("lease " INT64_FORMAT, call->token),
 								 timeout,

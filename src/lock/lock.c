@@ -142,7 +142,7 @@ lock_ids(FunctionCallInfo fcinfo, Form form, Utf8 scope, const Utf8 *ids,
 	call.guards_reads = true;
 	outcome = form_run(&call, fcinfo, form, call_take_all);
 	if (outcome != OUTCOME_GRANTED && form != FORM_TRY)
-		report_refusal(&call.episode, outcome,
+		report_refusal(&call.contention, outcome,
 					   (Refusal){"lock", describe_subject(&call),
 								 call.timeout});
 	return outcome == OUTCOME_GRANTED;

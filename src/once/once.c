@@ -196,9 +196,9 @@ dbcoord_once(PG_FUNCTION_ARGS)
 
 	outcome = call_run(call, attempt_step);
 	if (outcome != OUTCOME_GRANTED)
-		report_refusal(&call->episode, outcome,
+		report_refusal(&call->contention, outcome,
 					   (Refusal){"lock",
-								 label_quoted(&call->episode.waiter.label),
+								 label_quoted(&call->contention.waiter.label),
 								 call->timeout});
 	if (alone)
 		protect_refuse_at_commit(

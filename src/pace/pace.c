@@ -70,7 +70,7 @@ pace_is_running(void)
 static void
 note_obstacle(Pacer *pacer)
 {
-	const Label *label = &pacer->call.episode.waiter.label;
+	const Label *label = &pacer->call.contention.waiter.label;
 
 	call_blocked(&pacer->call,
 				 &(LockName){pacer->call.scope,
@@ -85,7 +85,7 @@ account_for(Pacer *pacer, const Attempt *attempt)
 	if (attempt_waited(attempt))
 	{
 		pacer->awaited = attempt->awaited;
-		ddl_note_awaited(&pacer->call.episode, &pacer->awaited);
+		ddl_note_awaited(&pacer->call.contention, &pacer->awaited);
 	}
 	call_exclude(&pacer->call, attempt->worked);
 }
@@ -98,7 +98,7 @@ give_up(Pacer *pacer, const char *hint)
 	return false;
 }
 
-/* It stays in the queue, so those behind it count as held up too. */
+/* The statement stays in the queue, so those behind it count as held up too. */
 static bool
 run_once(Call *call)
 {
@@ -107,7 +107,7 @@ run_once(Call *call)
 
 	call_contend(call);
 	attempt.patience = attempt.ceiling = call->timeout;
-	episode_attempt(&call->episode);
+	contention_attempt(&call->contention);
 	watch_set_pacing(PACING_ONLY_TRY);
 	(void) attempt_once(&attempt);
 	account_for(pacer, &attempt);
@@ -229,7 +229,7 @@ step_back(Pacer *pacer, const Attempt *attempt)
 		pacer->wasted += attempt->worked;
 	}
 
-	episode_note(&pacer->call.episode, EVENT_DDL_RETRY, pacer->blockers);
+	contention_note(&pacer->call.contention, EVENT_DDL_RETRY, pacer->blockers);
 	pacer->backing_off = true;
 	pacer->for_deadlock_check = attempt->deadlock != NULL;
 	pacer->stepped_back = instant_now();
@@ -277,7 +277,7 @@ run_with_retries(Call *call)
 
 	attempt.ceiling = Min(watch_allowance(), time_until(call->deadline));
 	attempt.patience = Min(pacer->patience, attempt.ceiling);
-	episode_attempt(&call->episode);
+	contention_attempt(&call->contention);
 	watch_set_pacing(PACING_RETRYABLE);
 	attempt_undoably(&attempt);
 	if (!attempt.kept)
@@ -301,7 +301,7 @@ before_wait(Call *call)
 		ereport(NOTICE,
 				errmsg("waiting for %s on %s, %s",
 					   GetLockmodeName(DEFAULT_LOCKMETHOD, pacer->awaited.mode),
-					   ddl_label_quoted(&call->episode.waiter.label),
+					   ddl_label_quoted(&call->contention.waiter.label),
 					   describe_blockers(&pacer->awaited.tag, remaining)),
 				errhidecontext(true));
 		pacer->next_notice = deadline_after(NOTICE_INTERVAL);
@@ -341,8 +341,8 @@ pace_run(TransactionWork work, void *arg, bool undoable, Duration timeout)
 	{
 		if (call_run(call, undoable ? run_with_retries : run_once) !=
 			OUTCOME_GRANTED)
-			report_complaint(ERROR,
-							 ddl_timeout(&call->episode, timeout_hint(&pacer)));
+			report_complaint(ERROR, ddl_timeout(&call->contention,
+												timeout_hint(&pacer)));
 	}
 	PG_FINALLY();
 	{

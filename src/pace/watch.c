@@ -292,14 +292,14 @@ word_stall(void)
 static Complaint
 word_wait(void)
 {
-	Episode episode;
+	Contention contention;
 	LockRef awaited = seen.awaited;
 
-	episode_begin(&episode, WAITER_DDL, utf8_from_cstring(SCOPE_DDL),
-				  GetCurrentTimestamp() - seen.waited);
-	ddl_note_awaited(&episode, &awaited);
-	episode_end(&episode, OUTCOME_TIMEOUT);
-	return ddl_timeout(&episode, HINT_ALREADY_BLOCKS);
+	contention_begin(&contention, WAITER_DDL, utf8_from_cstring(SCOPE_DDL),
+					 GetCurrentTimestamp() - seen.waited);
+	ddl_note_awaited(&contention, &awaited);
+	contention_end(&contention, OUTCOME_TIMEOUT);
+	return ddl_timeout(&contention, HINT_ALREADY_BLOCKS);
 }
 
 static bool

@@ -38,7 +38,7 @@ ddl_label_quoted(const Label *label)
 
 /* Record a wait: for a table by its name, and else in the server's words. */
 void
-ddl_note_awaited(Episode *episode, const LockRef *lock)
+ddl_note_awaited(Contention *contention, const LockRef *lock)
 {
 	Label label;
 
@@ -50,21 +50,21 @@ ddl_note_awaited(Episode *episode, const LockRef *lock)
 		DescribeLockTag(description, &lock->tag);
 		ddl_label_text(&label, description->data);
 	}
-	episode_blocked(episode, lock,
-					&(LockName){utf8_from_cstring(label.scope),
-								utf8_from_cstring(label.id)});
-	episode_wait(episode, -1);
+	contention_blocked(contention, lock,
+					   &(LockName){utf8_from_cstring(label.scope),
+								   utf8_from_cstring(label.id)});
+	contention_wait(contention, -1);
 }
 
 Complaint
-ddl_timeout(const Episode *episode, const char *hint)
+ddl_timeout(const Contention *contention, const char *hint)
 {
-	const Waiter *waiter = &episode->waiter;
+	const Waiter *waiter = &contention->waiter;
 	char *subject =
 		psprintf("%s on %s", GetLockmodeName(DEFAULT_LOCKMETHOD, waiter->mode),
 				 ddl_label_quoted(&waiter->label));
 
-	return word_refusal(episode, OUTCOME_TIMEOUT,
-						(Refusal){"get", subject, episode->duration, "It", hint,
-								  "coord_ddl_timeout"});
+	return word_refusal(contention, OUTCOME_TIMEOUT,
+						(Refusal){"get", subject, contention->duration, "It",
+								  hint, "coord_ddl_timeout"});
 }

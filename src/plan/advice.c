@@ -11,6 +11,7 @@
 #include "parser/parser.h"
 #include "utils/guc.h"
 
+#include "base/compat.h"
 #include "plan/advice.h"
 #include "plan/rewrite.h"
 #include "plan/sqltext.h"

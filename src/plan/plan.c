@@ -369,7 +369,7 @@ plan_index(DdlPlan *plan, Oid index)
 			why_not_ahead(plan, step, index_columns(index),
 						  object_uses(RelationRelationId, index, step->table));
 
-		/* It would begin empty, and BRIN for one makes nothing of later rows. */
+		/* The index would begin empty, and BRIN would leave out later rows. */
 		if (IsolationUsesXactSnapshot() &&
 			relation_form(index).relam != BTREE_AM_OID)
 			step->why =

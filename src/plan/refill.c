@@ -454,7 +454,7 @@ refill_type(Rewrite *rewrite, const AlterTableCmd *command, const char *text,
 	if (drops_default &&
 		has_command(commands, AT_ColumnDefault, command->name, true))
 		give_up("the swap would also have to replace the default");
-	if (contain_volatile_functions(value) || DomainHasConstraints(type) ||
+	if (contain_volatile_functions(value) || domain_has_constraints(type) ||
 		get_typdefault(type) != NULL)
 		give_up(
 			"its USING is volatile, or its type has a constraint or a default");

@@ -8,6 +8,7 @@
  */
 #include "postgres.h"
 
+#include "access/htup_details.h"
 #include "access/table.h"
 #include "catalog/pg_constraint.h"
 #include "catalog/pg_inherits.h"
@@ -359,7 +360,7 @@ rewrite_column(Rewrite *rewrite, const ColumnDef *column, const char *start,
 	const Constraint *required = NULL;
 	const char *computed = NULL;
 
-	if (!OidIsValid(type) || DomainHasConstraints(type))
+	if (!OidIsValid(type) || domain_has_constraints(type))
 		give_up("a column of type %s is filled as it is added",
 				TypeNameToString(column->typeName));
 	if (get_attnum(rewrite->table->rd_id, column->colname) != InvalidAttrNumber)

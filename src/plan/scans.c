@@ -120,7 +120,7 @@ collect(PlanState *state, void *tables)
 	return planstate_tree_walker(state, collect, tables);
 }
 
-/* Their OIDs, for a query that has been started. */
+/* The OIDs of the tables that a started query does not read by a unique key. */
 List *
 scans_without_key(const QueryDesc *query)
 {

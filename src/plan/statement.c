@@ -137,7 +137,7 @@ classify_drop(const DropStmt *drop)
 	return statement;
 }
 
-/* Its index may be one that a dump has left to a job. */
+/* After a restore, the index to comment on may not exist until its job is done. */
 static Statement
 classify_comment(const CommentStmt *comment)
 {
@@ -259,7 +259,7 @@ statement_classify(Node *node, bool outside_block)
 		case T_AlterDatabaseStmt:
 		case T_CreatedbStmt:
 		case T_DropdbStmt:
-			/* They count their sleeps for a database's users, and a signal ends one. */
+			/* Our ticker would cut short their wait for a database's users. */
 			return (Statement){TREAT_UNWATCHED};
 		default:
 			return (Statement){TREAT_PLAIN};

@@ -72,7 +72,7 @@ parent_of(pid_t pid)
 	close(fd);
 	buffer[length > 0 ? length : 0] = '\0';
 
-	/* It reads "pid (name) S ppid ...", and the name may hold anything. */
+	/* The file has "pid (name) S ppid ...", and the name may hold anything. */
 	name_end = strrchr(buffer, ')');
 	return name_end ? atoi(name_end + strlen(") S ")) : 0;
 }

@@ -132,7 +132,7 @@ lock_acquire(const Options *options, void (*begin)(const Options *))
 	}
 }
 
-/* The answer says yes if the lock is still ours. */
+/* The answer says yes if the lock is still ours.  ROLLBACK TO takes no snapshot. */
 void
 lock_send_check(const Options *options)
 {

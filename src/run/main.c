@@ -222,7 +222,7 @@ parse_options(int argc, char **argv)
 	if (options.permits && options.shared)
 		usage_error("a permit cannot be --shared");
 
-	/* It is most likely an unset variable, and libpq would pick a database. */
+	/* An empty name is likely an unset variable; libpq would pick a database. */
 	if (options.dbname && !*options.dbname)
 		usage_error(
 			"--dbname is empty; leave it out to use the default database");

@@ -216,7 +216,7 @@ reserve_row(DueCall *due, Relation table, ItemPointer tid)
 	if (TransactionIdIsValid(inserter))
 		return blocked_by_dba(due, end_of_transaction(inserter));
 
-	/* One may have committed since we last looked. */
+	/* An inserter may have committed since we last looked. */
 	return is_open(due, table, tid) && !ItemPointerIsValid(tid);
 }
 
@@ -312,9 +312,9 @@ dbcoord_due(PG_FUNCTION_ARGS)
 
 	outcome = call_run(call, attempt_due);
 	if (outcome != OUTCOME_GRANTED)
-		report_refusal(&call->episode, outcome,
+		report_refusal(&call->contention, outcome,
 					   (Refusal){"lock",
-								 label_quoted(&call->episode.waiter.label),
+								 label_quoted(&call->contention.waiter.label),
 								 call->timeout});
 	PG_RETURN_BOOL(due.due);
 }

@@ -110,7 +110,7 @@ strike_out(Suspect *graph, List *numbers)
 	return changed;
 }
 
-/* Its process's number, or -1. */
+/* The process number of the last permit waiter to get stuck, or -1. */
 static int
 find_victim(void)
 {

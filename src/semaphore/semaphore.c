@@ -42,7 +42,7 @@ enum
 	ARG_TIMEOUT
 };
 
-/* Its call's range is the number of permits. */
+/* A request for a permit.  call.range is the number of permits. */
 typedef struct PermitCall
 {
 	Call call; /* must be first */
@@ -105,7 +105,7 @@ check_for_deadlock(PermitCall *permit)
 			errdetail(
 				"Every holder of a permit of %s is waiting, and none can go on. The semaphore is %s.",
 				name_quoted(&permit->name),
-				describe_obstacle(&permit->call.episode)),
+				describe_obstacle(&permit->call.contention)),
 			errhint("Take permits before other locks, and one at a time."));
 }
 
@@ -198,7 +198,7 @@ refuse_permit(PermitCall *permit, Outcome outcome)
 	if (call->obstacle.permits > 0)
 		words.obstacle = psprintf("The semaphore, of %d permit%s,", call->range,
 								  call->range == 1 ? "" : "s");
-	report_refusal(&call->episode, outcome, words);
+	report_refusal(&call->contention, outcome, words);
 }
 
 /* Returns the permit's number, or 0. */

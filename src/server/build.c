@@ -249,7 +249,7 @@ index_create_unbuilt(Oid relid, const char *definition, const char *name,
 		IndexInfo *info = BuildIndexInfo(index);
 
 		index_leave_unbuilt(index);
-		index_build(table, index, info, false, false);
+		fill_index(table, index, info, false);
 		if (ready)
 		{
 			build_empty(table, index);
@@ -349,7 +349,7 @@ index_fill(Oid id)
 	report_start(relid, id);
 	index_empty(id);
 	info->ii_Concurrent = true;
-	index_build(table, index, info, false, true);
+	fill_index(table, index, info, true);
 	pgstat_progress_end_command();
 
 	index_close(index, NoLock);

@@ -57,7 +57,7 @@ modes_held(const LOCK *lock, const PGPROC *proc)
 	return 0;
 }
 
-/* One who waits for a row holds its tuple lock, unless it inserts a duplicate. */
+/* A waiter for a row holds its tuple lock, unless it inserts a duplicate. */
 static const LOCK *
 tuple_lock_of(const PGPROC *proc)
 {

@@ -24,7 +24,7 @@
 #include "server/latest.h"
 #include "server/leftover.h"
 
-/* Their OIDs, for all of the database. */
+/* The OIDs of the database's invalid indexes. */
 List *
 invalid_indexes(void)
 {

@@ -154,7 +154,7 @@ own_table_try_open(Oid relid, LOCKMODE mode, const TableShape *shape,
 	return own_table_open(relid, NoLock, shape);
 }
 
-/* It takes no lock, so the file may be one that a rewrite has just replaced. */
+/* No lock is taken, so a rewrite may just have replaced the file that we see. */
 bool
 own_table_has_no_pages(Oid relid)
 {

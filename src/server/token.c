@@ -17,20 +17,15 @@
 #include "storage/bufmgr.h"
 #include "utils/rel.h"
 
+#include "base/compat.h"
 #include "server/token.h"
-
-#if PG_VERSION_NUM >= 160000
-#define sequence_record(sequence) ((xl_seq_rec){(sequence)->rd_locator})
-#else
-#define sequence_record(sequence) ((xl_seq_rec){(sequence)->rd_node})
-#endif
 
 /* The caller has locked the sequence, and needs no right to it. */
 int64
 token_draw(Oid relid)
 {
 	Relation sequence = relation_open(relid, NoLock);
-	xl_seq_rec record = sequence_record(sequence);
+	xl_seq_rec record = {relation_file(sequence)};
 	Buffer buffer;
 	Page page;
 	ItemId item;

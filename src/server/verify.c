@@ -65,7 +65,7 @@ verify_row(Relation table, List *conditions, List *tests, ExprContext *context)
 static void
 verify_all(Relation table, List *conditions, List *tests, ExprContext *context)
 {
-	TableScanDesc scan = table_beginscan(table, GetActiveSnapshot(), 0, NULL);
+	TableScanDesc scan = begin_table_scan(table, GetActiveSnapshot());
 	TupleTableSlot *row = context->ecxt_scantuple;
 	BlockNumber block = InvalidBlockNumber;
 	int64 blocks = 0;
@@ -132,7 +132,7 @@ look_up_each_key(Relation table, Trigger *trigger, bool one_row)
 {
 	TupleTableSlot *row = table_slot_create(table, NULL);
 	Snapshot snapshot = RegisterSnapshot(GetLatestSnapshot());
-	TableScanDesc scan = table_beginscan(table, snapshot, 0, NULL);
+	TableScanDesc scan = begin_table_scan(table, snapshot);
 	MemoryContext scratch =
 		AllocSetContextCreate(CurrentMemoryContext, "dbcoord foreign key",
 							  ALLOCSET_SMALL_SIZES);
@@ -163,7 +163,7 @@ look_up_each_key(Relation table, Trigger *trigger, bool one_row)
 	ExecDropSingleTupleTableSlot(row);
 }
 
-/* One row will do if they all have the same key. */
+/* Pass one_row if all rows are known to have the same key. */
 void
 verify_foreign_key(HeapTuple constraint, bool one_row)
 {
@@ -227,7 +227,7 @@ constraint_clause(Oid constraint)
 	fcinfo->args[0] = (NullableDatum){ObjectIdGetDatum(constraint), false};
 	result = pg_get_constraintdef(fcinfo);
 
-	/* It goes by the transaction's snapshot. */
+	/* pg_get_constraintdef goes by the transaction's snapshot. */
 	if (fcinfo->isnull)
 		return NULL;
 	clause = TextDatumGetCString(result);

@@ -15,7 +15,7 @@
 
 #include "base/compat.h"
 #include "base/key.h"
-#include "server/overlay.h"
+#include "server/override.h"
 #include "server/ticker.h"
 #include "state/config.h"
 #include "state/runlog.h"

@@ -28,7 +28,7 @@ groups_of(const Event *event)
 	return groups;
 }
 
-/* It cannot change, and cannot be looked up while a transaction ends. */
+/* The name is cached, as it cannot be looked up while a transaction ends. */
 static const char *
 database_name(void)
 {

@@ -89,7 +89,7 @@ set_blockers(Event *event, List *blockers)
 		strlcpy(event->blocker_application, first.application, NAMEDATALEN);
 }
 
-/* It is in the database's encoding, and may be cut short. */
+/* The detail is in the database's encoding, and may be cut short. */
 void
 event_set_detail(Event *event, const char *detail)
 {

@@ -24,7 +24,7 @@ static volatile Instant due = NO_DEADLINE;
 
 /* The hold that this backend is being terminated for. */
 static volatile sig_atomic_t terminating;
-static Posting overdue;
+static HoldInfo overdue;
 static Duration overdue_limit;
 
 static void
@@ -42,7 +42,7 @@ check_holds(void)
 			due = Min(due, entry->deadline);
 		else if (lockmgr_still_held(entry->lock)) /* not by a stock unlock */
 		{
-			overdue = *entry->posting;
+			overdue = *entry->info;
 			overdue_limit = entry->limit;
 			terminating = true;
 			terminate_self();
@@ -80,11 +80,11 @@ set_editing(bool value)
 
 /* The limit counts from now. */
 void
-holdlimit_start(HoldLimit *entry, const LockRef *lock, const Posting *posting,
+holdlimit_start(HoldLimit *entry, const LockRef *lock, const HoldInfo *info,
 				Duration limit)
 {
 	entry->lock = lock;
-	entry->posting = posting;
+	entry->info = info;
 	entry->limit = limit;
 	entry->deadline = deadline_after(limit);
 
@@ -104,7 +104,7 @@ holdlimit_stop(HoldLimit *entry)
 	set_editing(true);
 	dlist_delete(&entry->node);
 	set_editing(false);
-	entry->posting = NULL;
+	entry->info = NULL;
 }
 
 /* Make the message of our termination say why, in the log and to the client. */

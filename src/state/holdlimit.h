@@ -8,21 +8,21 @@
 #include "lib/ilist.h"
 
 #include "server/lockmgr.h"
-#include "state/board.h"
+#include "state/holdinfo.h"
 
-/* Part of a hold.  The limit is running if posting is not NULL. */
+/* Part of a hold.  The limit is running if info is not NULL. */
 typedef struct HoldLimit
 {
 	dlist_node node;
 	const LockRef *lock;
-	const Posting *posting;
+	const HoldInfo *info;
 	Duration limit;
 	Instant deadline;
 } HoldLimit;
 
 extern void holdlimit_prepare(void);
 extern void holdlimit_start(HoldLimit *entry, const LockRef *lock,
-							const Posting *posting, Duration limit);
+							const HoldInfo *info, Duration limit);
 extern void holdlimit_stop(HoldLimit *entry);
 extern void holdlimit_explain(ErrorData *error);
 extern void holdlimit_at_exit(void);

@@ -3,7 +3,7 @@
  *	  The view coord_locks.
  *
  * What is held comes from the server's lock table, so the view is true however
- * a lock was released.  The board adds names, and the waiters' slots add waits.
+ * a lock was released.  Hold infos add names, and the waiters' slots add waits.
  */
 #include "postgres.h"
 
@@ -12,7 +12,7 @@
 
 #include "server/activity.h"
 #include "server/lockmgr.h"
-#include "state/board.h"
+#include "state/holdinfo.h"
 #include "state/runlog.h"
 #include "state/waiters.h"
 #include "state/waitgraph.h"
@@ -20,15 +20,15 @@
 
 typedef struct Entry
 {
-	const Posting *posting;
+	const HoldInfo *info;
 	bool shown;
 } Entry;
 
 typedef struct View
 {
 	Rows rows;
-	BoardMark *mark; /* from before the lock table was read */
-	Entry *entries;	 /* sorted by compare_entries */
+	HoldInfoMark *mark; /* from before the lock table was read */
+	Entry *entries;		/* sorted by compare_entries */
 	int nentries;
 	const Waiter *waiters;
 	int nwaiters;
@@ -57,8 +57,8 @@ typedef struct LockRow
 static int
 compare_entries(const void *a, const void *b)
 {
-	const Posting *left = ((const Entry *) a)->posting;
-	const Posting *right = ((const Entry *) b)->posting;
+	const HoldInfo *left = ((const Entry *) a)->info;
+	const HoldInfo *right = ((const Entry *) b)->info;
 	int order = memcmp(&left->tag, &right->tag, sizeof(LOCKTAG));
 
 	if (order != 0)
@@ -71,20 +71,20 @@ compare_entries(const void *a, const void *b)
 }
 
 static void
-read_board(View *view)
+read_infos(View *view)
 {
-	Posting *postings = board_read(&view->nentries);
+	HoldInfo *infos = holdinfo_read(&view->nentries);
 
 	view->entries = palloc0(view->nentries * sizeof(Entry));
 	for (int i = 0; i < view->nentries; i++)
-		view->entries[i].posting = &postings[i];
+		view->entries[i].info = &infos[i];
 	qsort(view->entries, view->nentries, sizeof(Entry), compare_entries);
 }
 
 static Entry *
 find_entry(const View *view, const LockRow *row, bool session)
 {
-	Posting key;
+	HoldInfo key;
 
 	key.pid = row->pid;
 	key.tag = *row->tag;
@@ -154,12 +154,12 @@ show(View *view, const LockRow *row)
 }
 
 /*
- * A lock with no posting is a stock lock, or one of ours that was released
+ * A lock with no info is a stock lock, or one of ours that was released
  * between our two readings.  So ask again with the lock frozen: one of ours
- * that is held then is also posted then.
+ * that is held then also has its info then.
  *
- * Once is enough for a backend that has changed no posting since the mark.
- * That once is needed, as the board also knows nothing of a backend that has
+ * Once is enough for a backend that has changed no info since the mark.
+ * That once is needed, as there is no info either of a backend that has
  * both come and gone since; but such a backend holds no lock any more.
  */
 static bool
@@ -168,7 +168,7 @@ is_stock(View *view, const LockRow *row)
 	const Activity *who = activities_find(view->activities, row->pid);
 	int number;
 	LWLock *frozen;
-	Posting posting;
+	HoldInfo info;
 	bool unchanged;
 	bool stock;
 
@@ -177,14 +177,14 @@ is_stock(View *view, const LockRow *row)
 	if (bms_is_member((int) (who - view->activities->entries), view->settled))
 		return true;
 
-	unchanged = !board_changed_since(view->mark, row->pid);
+	unchanged = !holdinfo_changed_since(view->mark, row->pid);
 	number = proc_number_of(row->pid);
 	if (number < 0)
 		return false;
 
 	frozen = lockmgr_freeze(row->tag);
 	stock = lockmgr_involves(number, row->pid, row->tag, row->mode) &&
-			!board_find(row->pid, row->tag, LOCKBIT_ON(row->mode), &posting);
+			!holdinfo_find(row->pid, row->tag, LOCKBIT_ON(row->mode), &info);
 	LWLockRelease(frozen);
 
 	if (stock && unchanged)
@@ -193,7 +193,7 @@ is_stock(View *view, const LockRow *row)
 	return stock;
 }
 
-/* A waiter has a slot even if the board had no room for its posting. */
+/* A waiter has a slot even if there was no room for its hold info. */
 static bool
 waits_in_dbcoord(const View *view, const LockRow *row)
 {
@@ -212,7 +212,7 @@ waits_in_dbcoord(const View *view, const LockRow *row)
 static void
 show_held(View *view, LockRow row)
 {
-	bool posted = false;
+	bool has_info = false;
 
 	row.granted = true;
 	for (int session = 0; session <= 1; session++)
@@ -221,16 +221,15 @@ show_held(View *view, LockRow row)
 
 		if (entry == NULL)
 			continue;
-		row.label = &entry->posting->label;
-		row.role = entry->posting->role;
+		row.label = &entry->info->label;
+		row.role = entry->info->role;
 		row.session = session;
-		row.count = Max(entry->posting->count, 1);
-		row.since =
-			entry->posting->count > 0 ? entry->posting->since : view->now;
+		row.count = Max(entry->info->count, 1);
+		row.since = entry->info->count > 0 ? entry->info->since : view->now;
 		show(view, &row);
-		posted = entry->shown = true;
+		has_info = entry->shown = true;
 	}
-	if (!posted && is_stock(view, &row))
+	if (!has_info && is_stock(view, &row))
 		show(view, &row);
 }
 
@@ -311,9 +310,9 @@ dbcoord_locks_1_0(PG_FUNCTION_ARGS)
 	LockData *table;
 
 	rows_begin(&view.rows, fcinfo);
-	view.mark = board_mark();
+	view.mark = holdinfo_mark();
 	table = GetLockStatusData();
-	read_board(&view);
+	read_infos(&view);
 	view.waiters = waiters_read(&view.nwaiters);
 	view.activities = activities_read();
 	view.now = GetCurrentTimestamp();

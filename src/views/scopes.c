@@ -2,7 +2,7 @@
  * scopes.c
  *	  Each scope's statistics, together with what is held and awaited now.
  *
- * The gauges are counted from the board and the waiters' slots at each reading.
+ * The gauges are counted from hold infos and waiters' slots at each reading.
  * Nothing keeps them up to date, so nothing can leave them wrong.
  */
 #include "postgres.h"
@@ -11,7 +11,7 @@
 
 #include "base/compat.h"
 #include "server/activity.h"
-#include "state/board.h"
+#include "state/holdinfo.h"
 #include "state/waiters.h"
 #include "views/scopes.h"
 
@@ -19,22 +19,21 @@ static void
 count_holders(ScopeReport *reports, TimestampTz now)
 {
 	int count;
-	const Posting *postings = board_read(&count);
-	const Posting *last = NULL;
+	const HoldInfo *infos = holdinfo_read(&count);
+	const HoldInfo *last = NULL;
 	int row = 0;
 
-	for (const Posting *posting = postings; posting < postings + count;
-		 posting++)
+	for (const HoldInfo *info = infos; info < infos + count; info++)
 	{
-		Oid database = posting->tag.locktag_field1;
+		Oid database = info->tag.locktag_field1;
 
-		if (!posting->named)
+		if (!info->named)
 			continue;
 		if (last == NULL || last->tag.locktag_field1 != database ||
-			strcmp(last->label.scope, posting->label.scope) != 0)
-			row = stats_row_of(database, posting->label.scope);
-		last = posting;
-		gauge_add(&reports[row].holding, duration_between(posting->since, now));
+			strcmp(last->label.scope, info->label.scope) != 0)
+			row = stats_row_of(database, info->label.scope);
+		last = info;
+		gauge_add(&reports[row].holding, duration_between(info->since, now));
 	}
 }
 

@@ -10,7 +10,7 @@
 
 #include "base/args.h"
 #include "server/activity.h"
-#include "state/board.h"
+#include "state/holdinfo.h"
 #include "state/budget.h"
 #include "state/events.h"
 #include "state/hotlocks.h"
@@ -211,7 +211,7 @@ dbcoord_stats_info_1_0(PG_FUNCTION_ARGS)
 	put(&rows, Int64GetDatum(usage.overflow_calls));
 	put(&rows, Int32GetDatum(budget_limit()));
 	put(&rows, Int32GetDatum(budget_used()));
-	put(&rows, Int64GetDatum((int64) board_unposted()));
+	put(&rows, Int64GetDatum((int64) holdinfo_unshared()));
 	put(&rows, Int32GetDatum(event_kinds[EVENT_TIMEOUT].capacity));
 	put(&rows, Int32GetDatum(HOT_LOCK_CAPACITY));
 	put(&rows, Int64GetDatum((int64) shmem_size()));

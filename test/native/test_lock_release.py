@@ -204,7 +204,7 @@ def test_the_end_of_a_connection(db, session, ending):
     assert db.admin.one("SELECT sum(waiting) FROM coord_stats WHERE datname = %s", db.name) == 0
 
 
-def test_a_stock_unlock_in_a_big_ledger_frees_intents_at_once(db, session):
+def test_a_stock_unlock_among_many_holds_frees_intents_at_once(db, session):
     session.run("""SELECT coord_lock('s', n, session => true) FROM generate_series(1, 1500) n;
                    SELECT coord_lock('child', 1, session => true, within => '{p:1}')""")
     session.run("SELECT pg_advisory_unlock(coord_key('child', 1))")

@@ -131,7 +131,7 @@ def test_names_from_databases_of_other_encodings(make_db, encoding, latin, japan
 
 
 def test_under_churn_every_lock_has_its_name(db):
-    """Connections come and go too, and some outgrow their home page on the board."""
+    """Connections come and go too, and some outgrow their home page of hold infos."""
     stop = threading.Event()
     work = ["""DO $$ BEGIN FOR i IN 1..3000 LOOP
                    PERFORM coord_lock('turn', i / 2, -1, within => ARRAY['top:' || i]); COMMIT;
@@ -169,7 +169,7 @@ def test_under_churn_every_lock_has_its_name(db):
         worker.result()
 
 
-def test_more_locks_than_the_board_has_room_for(make_server):
+def test_more_locks_than_there_is_room_to_name(make_server):
     db = Database(make_server({"max_connections": 10, "dbcoord.max_locks": 100000,
                                "max_locks_per_transaction": 2000}))
     greedy, other = db.connect(), db.connect()

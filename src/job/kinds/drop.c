@@ -192,7 +192,7 @@ is_needed(const Job *job, const Needs *needs)
 		   object_uses(RelationRelationId, job->found, job->relid) != NIL;
 }
 
-/* Its successor may also be from an earlier migration, of the same table. */
+/* A retired index also waits for earlier migrations' indexes on its table. */
 static bool
 follows(const Job *job, const Job *other)
 {

@@ -1,5 +1,5 @@
 /*
- * overlay.c
+ * override.c
  *	  Overriding a setting in a way that rollbacks do not undo.
  *
  * A session lock outlives ROLLBACK, and a SET does not.  To make a value last
@@ -11,14 +11,14 @@
  * moves and frees with the value and which these settings do not use.  However
  * the stack unwinds, the surviving value thus knows what lies under it.  A SET
  * by the user works as ever, and leaves a value with no such note; when the
- * overlay is cleared, that one gives way to the session's earlier value.
+ * override is cleared, that one gives way to the session's earlier value.
  *
- * Nothing here raises an ERROR, as overlays change while transactions end.
+ * Nothing here raises an ERROR, as overrides change while transactions end.
  */
 #include "postgres.h"
 
 #include "base/compat.h"
-#include "server/overlay.h"
+#include "server/override.h"
 
 /* Should a server come to use "extra" for these settings, this finds out. */
 #define NOTE_MAGIC 0xdbc00d11
@@ -30,17 +30,17 @@ typedef struct Note
 } Note;
 
 static struct config_generic *
-setting_of(Overlay *overlay)
+setting_of(Override *override)
 {
-	if (overlay->setting == NULL)
-		overlay->setting = find_setting(overlay->name);
-	return overlay->setting;
+	if (override->setting == NULL)
+		override->setting = find_setting(override->name);
+	return override->setting;
 }
 
 int
-overlay_current(Overlay *overlay)
+override_current(Override *override)
 {
-	struct config_generic *setting = setting_of(overlay);
+	struct config_generic *setting = setting_of(override);
 
 	if (setting->vartype == PGC_BOOL)
 		return *bool_setting(setting)->variable;
@@ -56,16 +56,16 @@ reset_value(struct config_generic *setting)
 }
 
 static int
-read_place(const Overlay *overlay, const config_var_value *place)
+read_place(const Override *override, const config_var_value *place)
 {
-	return overlay->setting->vartype == PGC_BOOL ? place->val.boolval
-												 : place->val.intval;
+	return override->setting->vartype == PGC_BOOL ? place->val.boolval
+												  : place->val.intval;
 }
 
 static void
-write_place(const Overlay *overlay, config_var_value *place, int value)
+write_place(const Override *override, config_var_value *place, int value)
 {
-	if (overlay->setting->vartype == PGC_BOOL)
+	if (override->setting->vartype == PGC_BOOL)
 		place->val.boolval = value != 0;
 	else
 		place->val.intval = value;
@@ -73,20 +73,20 @@ write_place(const Overlay *overlay, config_var_value *place, int value)
 
 /* The value that a rollback of the whole transaction would leave. */
 int
-overlay_committed(Overlay *overlay)
+override_committed(Override *override)
 {
-	const GucStack *level = setting_of(overlay)->stack;
+	const GucStack *level = setting_of(override)->stack;
 
 	if (level == NULL)
-		return overlay_current(overlay);
+		return override_current(override);
 	while (level->prev != NULL)
 		level = level->prev;
-	return read_place(overlay, &level->prior);
+	return read_place(override, &level->prior);
 }
 
 /* What lies under a value, which may or may not carry a note. */
 static Underlying
-underlying(const Overlay *overlay, const Note *note, int value,
+underlying(const Override *override, const Note *note, int value,
 		   GucSource source)
 {
 	if (note != NULL && note->magic != NOTE_MAGIC)
@@ -94,49 +94,49 @@ underlying(const Overlay *overlay, const Note *note, int value,
 			FATAL, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
 			errmsg(
 				"this server keeps data with the setting \"%s\" that dbcoord does not know",
-				overlay->name));
+				override->name));
 	if (note != NULL)
 		return note->under;
-	if (overlay->active)
-		return overlay->earlier;
+	if (override->active)
+		return override->earlier;
 	return (Underlying){source == PGC_S_SESSION, value};
 }
 
 static Underlying
-under_current(Overlay *overlay)
+under_current(Override *override)
 {
-	int value = overlay_current(overlay);
+	int value = override_current(override);
 
-	return underlying(overlay, overlay->setting->extra, value,
-					  overlay->setting->source);
+	return underlying(override, override->setting->extra, value,
+					  override->setting->source);
 }
 
 static Underlying
-under_prior(const Overlay *overlay, const GucStack *level)
+under_prior(const Override *override, const GucStack *level)
 {
-	return underlying(overlay, level->prior.extra,
-					  read_place(overlay, &level->prior), level->source);
+	return underlying(override, level->prior.extra,
+					  read_place(override, &level->prior), level->source);
 }
 
 static Underlying
-under_masked(const Overlay *overlay, const GucStack *level)
+under_masked(const Override *override, const GucStack *level)
 {
-	return underlying(overlay, level->masked.extra,
-					  read_place(overlay, &level->masked), PGC_S_SESSION);
+	return underlying(override, level->masked.extra,
+					  read_place(override, &level->masked), PGC_S_SESSION);
 }
 
 /* What the session would be left with if the transaction committed now. */
 static Underlying
-under_session(Overlay *overlay)
+under_session(Override *override)
 {
-	Underlying result = under_current(overlay);
+	Underlying result = under_current(override);
 
-	for (GucStack *level = overlay->setting->stack;
+	for (GucStack *level = override->setting->stack;
 		 level != NULL && level->state != GUC_SET; level = level->prev)
 	{
 		if (level->state == GUC_SET_LOCAL)
-			return under_masked(overlay, level);
-		result = under_prior(overlay, level);
+			return under_masked(override, level);
+		result = under_prior(override, level);
 	}
 	return result;
 }
@@ -174,13 +174,13 @@ detach_note(const struct config_generic *setting, void **extra)
  * changing which place will survive the transaction.  It drops the note.
  */
 static void
-assign(const Overlay *overlay, Underlying to)
+assign(const Override *override, Underlying to)
 {
-	const GucStack *top = overlay->setting->stack;
+	const GucStack *top = override->setting->stack;
 	char value[16];
 
 	snprintf(value, sizeof(value), "%d", to.value);
-	(void) set_config_option(overlay->name, to.is_set ? value : NULL,
+	(void) set_config_option(override->name, to.is_set ? value : NULL,
 							 PGC_USERSET, PGC_S_SESSION,
 							 top != NULL && top->state == GUC_SET
 								 ? GUC_ACTION_SET
@@ -190,90 +190,90 @@ assign(const Overlay *overlay, Underlying to)
 
 /* Put a value in force, over any SET that came before. */
 void
-overlay_set(Overlay *overlay, int value, int after_reset)
+override_set(Override *override, int value, int after_reset)
 {
-	Underlying under = under_current(overlay);
-	struct config_generic *setting = overlay->setting;
+	Underlying under = under_current(override);
+	struct config_generic *setting = override->setting;
 
-	if (!overlay->active)
-		overlay->earlier = under_session(overlay);
+	if (!override->active)
+		override->earlier = under_session(override);
 
-	assign(overlay, (Underlying){true, value});
+	assign(override, (Underlying){true, value});
 	attach_note(&setting->extra, under);
 
 	for (GucStack *level = setting->stack; level != NULL; level = level->prev)
 	{
-		attach_note(&level->prior.extra, under_prior(overlay, level));
-		write_place(overlay, &level->prior, value);
+		attach_note(&level->prior.extra, under_prior(override, level));
+		write_place(override, &level->prior, value);
 		level->source = PGC_S_SESSION;
 		if (level->state == GUC_SET_LOCAL)
 		{
-			attach_note(&level->masked.extra, under_masked(overlay, level));
-			write_place(overlay, &level->masked, value);
+			attach_note(&level->masked.extra, under_masked(override, level));
+			write_place(override, &level->masked, value);
 		}
 	}
 
-	overlay->after_reset = after_reset;
-	overlay->active = true;
+	override->after_reset = after_reset;
+	override->active = true;
 }
 
 /*
- * Call before and after each statement.  After a RESET the overlay applies
+ * Call before and after each statement.  After a RESET the override applies
  * again, and after a rollback the session's earlier value may be another.
  */
 void
-overlay_refresh(Overlay *overlay)
+override_refresh(Override *override)
 {
-	struct config_generic *setting = overlay->setting;
+	struct config_generic *setting = override->setting;
 
-	if (!overlay->active)
+	if (!override->active)
 		return;
 
 	if (setting->source != PGC_S_SESSION)
 	{
-		assign(overlay, (Underlying){true, overlay->after_reset});
-		attach_note(&setting->extra, overlay->earlier);
+		assign(override, (Underlying){true, override->after_reset});
+		attach_note(&setting->extra, override->earlier);
 	}
 	else
-		overlay->earlier = under_session(overlay);
+		override->earlier = under_session(override);
 }
 
 /* The user has reset everything, so no earlier SET is to come back. */
 void
-overlay_forget_earlier(Overlay *overlay)
+override_forget_earlier(Override *override)
 {
-	overlay->earlier.is_set = false;
+	override->earlier.is_set = false;
 }
 
 static void
-uncover(const Overlay *overlay, config_var_value *place, Underlying under)
+uncover(const Override *override, config_var_value *place, Underlying under)
 {
-	write_place(overlay, place,
-				under.is_set ? under.value : reset_value(overlay->setting));
-	detach_note(overlay->setting, &place->extra);
+	write_place(override, place,
+				under.is_set ? under.value : reset_value(override->setting));
+	detach_note(override->setting, &place->extra);
 }
 
 void
-overlay_clear(Overlay *overlay)
+override_clear(Override *override)
 {
-	struct config_generic *setting = overlay->setting;
+	struct config_generic *setting = override->setting;
 
-	if (!overlay->active)
+	if (!override->active)
 		return;
 
-	assign(overlay, under_current(overlay));
+	assign(override, under_current(override));
 
 	for (GucStack *level = setting->stack; level != NULL; level = level->prev)
 	{
-		Underlying under = under_prior(overlay, level);
+		Underlying under = under_prior(override, level);
 
-		uncover(overlay, &level->prior, under);
+		uncover(override, &level->prior, under);
 		level->source = under.is_set ? PGC_S_SESSION : setting->reset_source;
 		if (level->state == GUC_SET_LOCAL)
-			uncover(overlay, &level->masked, under_masked(overlay, level));
+			uncover(override, &level->masked, under_masked(override, level));
 	}
 
-	overlay->active = false;
+	override->active = false;
 }
 
 /* Was a setting given as a connection option?  It need not be defined yet. */
