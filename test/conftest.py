@@ -1,6 +1,7 @@
 """Fixtures. PG_CONFIG selects the server, and PRELOAD=1 preloads dbcoord."""
 
 import contextlib
+import functools
 import shutil
 import subprocess
 
@@ -86,13 +87,19 @@ def server(request, edition):
         yield request.getfixturevalue(f"shared_{edition}_server")
 
 
+@functools.cache
+def template(server):
+    return Database(server).as_template()
+
+
 @pytest.fixture
 def make_db(server):
     """Make databases on the shared server. The test fails if a backend crashes."""
     log_start = server.log_file.stat().st_size
     with contextlib.ExitStack() as stack:
-        def make(*args, **kwargs):
-            database = Database(server, *args, **kwargs)
+        def make(options="", extension=True):
+            database = Database(server, options, extension,
+                                template(server) if extension and not options else None)
             stack.callback(database.drop)
             return database
         yield make

@@ -340,7 +340,7 @@ await_release(FunctionCallInfo fcinfo, Release *release)
 	return gave_up;
 }
 
-/* Had the job failed before this holder came? */
+/* Had the job failed before this holder came, so that its guard warned of it? */
 static bool
 is_old_failure(const Job *job, List *before, const Release *release)
 {
@@ -351,8 +351,8 @@ is_old_failure(const Job *job, List *before, const Release *release)
 		const Job *then = lfirst(cell);
 
 		if (memcmp(&then->id, &job->id, sizeof(pg_uuid_t)) == 0)
-			return then->error != NULL && !job_is_own(job) &&
-				   job->queued_at < release->since;
+			return then->error != NULL && job_failure_was_told(job) &&
+				   !job_is_own(job) && job->queued_at < release->since;
 	}
 	return false;
 }

@@ -16,12 +16,16 @@
 #include "miscadmin.h"
 #include "utils/builtins.h"
 #include "utils/fmgroids.h"
+#include "utils/memutils.h"
 #include "utils/rls.h"
 
 #include "base/compat.h"
 #include "job/failure.h"
 #include "job/job.h"
 #include "server/latest.h"
+
+/* The ids of the jobs whose failure this connection has reported. */
+static List *told;
 
 #define PUBLIC_ERROR "see coord_ddl_jobs"
 
@@ -143,6 +147,20 @@ job_read_error(const Job *job, const char **detail)
 	return message;
 }
 
+/* Has this connection had a warning or an error about that job? */
+bool
+job_failure_was_told(const Job *job)
+{
+	ListCell *cell;
+
+	foreach(cell, told)
+	{
+		if (memcmp(lfirst(cell), &job->id, sizeof(pg_uuid_t)) == 0)
+			return true;
+	}
+	return false;
+}
+
 void
 job_report_failure(int level, const Job *job)
 {
@@ -153,6 +171,14 @@ job_report_failure(int level, const Job *job)
 	const char *detail;
 	const char *message = job_read_error(job, &detail);
 
+	if (!job_failure_was_told(job))
+	{
+		MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
+
+		told = lappend(told, memcpy(palloc(sizeof(pg_uuid_t)), &job->id,
+									sizeof(pg_uuid_t)));
+		MemoryContextSwitchTo(caller);
+	}
 	ereport(
 		level,
 		errcode(level < ERROR ? ERRCODE_WARNING

@@ -14,6 +14,7 @@ extern void job_set_error(Job *job, const char *code, const char *message,
 extern void job_hide_error(Job *job);
 extern void job_forget_error(const Job *job);
 extern const char *job_read_error(const Job *job, const char **detail);
+extern bool job_failure_was_told(const Job *job);
 extern void job_report_failure(int level, const Job *job);
 
 #endif /* DBCOORD_JOB_FAILURE_H */

@@ -339,10 +339,21 @@ def test_a_restored_definition_that_has_gone_stale_is_a_listed_failure(db, make_
     target = restore(db, make_db(extension=False), directory=tmp_path)
     target.admin.run("ALTER TABLE orders RENAME TO old; ALTER TABLE old DROP day")
     with raises("42703"):
-        boot(target)
+        target.admin.run(FINISH)
     assert "does not exist" in wait_failed(target) and jobs(target, "table_name") == [("old",)]
     assert target.admin.run("DELETE FROM coord_ddl_job_store").rowcount == 1
     wait_done(target)
+
+
+def test_a_left_job_that_fails_under_the_next_guard_fails_its_release(db):
+    db.admin.run(TOO_LONG)
+    queue(db, "CREATE INDEX later ON orders (note)").close()
+    heir = migrator(db)
+    resume(db)
+    wait_failed(db)
+    with raises("54000"):
+        heir.run(RELEASE)
+    assert "could not be finished" in "".join(boot(db))
 
 
 def test_a_copy_of_the_database_finishes_its_own_jobs_at_first_use(db, make_db):

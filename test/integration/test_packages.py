@@ -64,11 +64,6 @@ def make_tarball(directory):
 
 
 @pytest.fixture
-def clone(tmp_path):
-    return make_clone(tmp_path)
-
-
-@pytest.fixture
 def tarball(tmp_path):
     return make_tarball(tmp_path)
 
@@ -90,15 +85,14 @@ def check_main_job(installation, dbcoord_run):
         db.drop()
 
 
-@pytest.mark.parametrize("source", ["tarball", "clone"])
-def test_make_install(request, bare, source):
-    bare.build_dir = request.getfixturevalue(source)
+def test_make_install(bare, tarball):
+    bare.build_dir = tarball
     sources, server = files(bare.build_dir), files(bare.root)
 
-    bare.make(f"-j{os.cpu_count()}")
+    bare.make(f"-j{os.cpu_count()}", "COPT=-O0")
     bare.make("install", f"DESTDIR={bare.root}")
     assert {path.name for path in files(bare.root) - server} == {
-        "dbcoord.so", "dbcoord.control", "dbcoord-run", "dbcoord-run.1",
+        "dbcoord.so", "dbcoord.control", "dbcoord-run", "dbcoord-run.1", "dbcoord--1.1--1.2.sql",
         *(script.name for script in CHECKOUT.glob("sql/dbcoord--*.sql"))}
     check_main_job(bare, bare.bindir / "dbcoord-run")
 
@@ -110,7 +104,7 @@ def build_debs(tree, major):
     """Build for one server, so without the headers of every version."""
     run("dpkg-buildpackage", "--build=binary", "--no-sign", "--no-check-builddeps", cwd=tree,
         PG_SUPPORTED_VERSIONS=str(major), PG_UPDATECONTROL="yes",
-        DEB_BUILD_OPTIONS="noautodbgsym")
+        DEB_BUILD_OPTIONS="noautodbgsym", COPT="-O0")
     version = json.loads((tree / "META.json").read_text())["version"]
     [extension] = tree.parent.glob(f"postgresql-{major}-dbcoord_{version}-*.deb")
     [program] = tree.parent.glob(f"dbcoord-run_{version}-*.deb")

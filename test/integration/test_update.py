@@ -31,7 +31,7 @@ each_release = pytest.mark.parametrize("version", releases.COMMITS)
 @pytest.fixture
 def old_server(version):
     """It has no workers, so jobs stay as they are."""
-    with Installation(make_args=["TUNING="], tree=releases.sources(version)) as released, \
+    with Installation(make_args=["TUNING=", "COPT=-O0"], tree=releases.sources(version)) as released, \
             Cluster(released, {**SETTINGS, "max_worker_processes": 0}) as server:
         yield server
 

@@ -56,7 +56,7 @@ def other_layout_installed(installation, scratch):
     """Replace the library as a package upgrade does, with one for another layout."""
     build = shutil.copytree(installation.build_dir, scratch / "build")
     installation.make("-C", str(build), "--assume-new=src/server/shmem.c",
-                      "PROFILE=-DSHMEM_LAYOUT=9999", "dbcoord.so")
+                      "PROFILE=-DSHMEM_LAYOUT=9999 -O0", "dbcoord.so")
 
     library = installation.pkglibdir / "dbcoord.so"
     original = library.rename(library.with_suffix(".original"))

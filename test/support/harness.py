@@ -111,20 +111,30 @@ class Database:
     On a server without the library, a plain owner installs the portable edition.
     """
 
-    def __init__(self, server, options="", extension=True):
+    def __init__(self, server, options="", extension=True, template=None):
+        """`template` is a Database from `as_template`, which is cheaper to copy than to repeat."""
         self.server = server
         self.name = f"test_{next(_serial)}"
         self.sessions = []
         with psycopg.connect(server.dsn(), autocommit=True) as conn:
-            conn.execute(f"CREATE DATABASE {self.name} TEMPLATE template0 {options}")
+            conn.execute(f"CREATE DATABASE {self.name}"
+                         f" TEMPLATE {template.name if template else 'template0'} {options}")
         self.admin = self.connect()
         self.portable, self.installer = not server.installation.has_library, None
         if extension and self.portable:
             self.installer = self.owner()
-            with psycopg.connect(self.dsn(self.installer), client_encoding="UTF8") as conn:
-                conn.execute(PORTABLE.read_text())
-        elif extension:
+            if template:
+                self.admin.run(f"REASSIGN OWNED BY {template.installer} TO {self.installer}")
+            else:
+                with psycopg.connect(self.dsn(self.installer), client_encoding="UTF8") as conn:
+                    conn.execute(PORTABLE.read_text())
+        elif extension and not template:
             self.admin.run("CREATE EXTENSION dbcoord")
+
+    def as_template(self):
+        self.admin.run(f"ALTER DATABASE {self.name} OWNER TO postgres")
+        self.admin.close()
+        return self
 
     def differs(self, row):
         """Does this row of the portable edition's table of differences apply?"""
