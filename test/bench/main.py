@@ -39,7 +39,7 @@ def figure(value):
 def table_row(result):
     ours = f"{figure(result.ours[result.middle])} {result.unit}".replace(" /", "/")
     theirs = ratio = target = ""
-    spread = (f" ({figure(min(result.scores))} to {figure(max(result.scores))})"
+    spread = (f" ({figure(min(result.scores))}–{figure(max(result.scores))})"
               if len(result.scores) > 1 else "")
     if result.theirs is None:
         ours += spread
