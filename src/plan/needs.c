@@ -46,16 +46,18 @@ add_needs_of_commands(Needs *needs, List *commands)
 	{
 		const AlterTableCmd *command = lfirst(cell);
 
+		/* Partitions are attached, detached or, from 19 on, split and merged. */
+		if (command->subtype == AT_ClusterOn ||
+			(command->def != NULL && IsA(command->def, PartitionCmd)))
+		{
+			any_column = true;
+			needs->needs |= NEED_INDEXES | NEED_VALIDATED;
+		}
+
 		switch (command->subtype)
 		{
 			case AT_AlterColumnType:
 				needs->columns = lappend(needs->columns, command->name);
-				needs->needs |= NEED_INDEXES | NEED_VALIDATED;
-				break;
-			case AT_AttachPartition:
-			case AT_DetachPartition:
-			case AT_ClusterOn:
-				any_column = true;
 				needs->needs |= NEED_INDEXES | NEED_VALIDATED;
 				break;
 			case AT_AddInherit:
@@ -204,7 +206,7 @@ needs_cover_index(const Needs *needs, Oid index)
 	foreach(cell, needs->columns)
 	{
 		AttrNumber column =
-			get_attnum(IndexGetRelation(index, false), lfirst(cell));
+			get_attnum(IndexGetRelation(index, true), lfirst(cell));
 
 		if (column > 0 && bms_is_member(column, index_columns(index)))
 			return true;

@@ -77,11 +77,12 @@ update_row(Oid catalog, HeapTuple row, Oid table)
 IndexState
 index_state(Oid index)
 {
+	HeapTuple row = SearchSysCacheCopy1(INDEXRELID, ObjectIdGetDatum(index));
 	Form_pg_index form;
 
-	if (!SearchSysCacheExists1(INDEXRELID, ObjectIdGetDatum(index)))
+	if (!HeapTupleIsValid(row))
 		return INDEX_GONE;
-	form = (Form_pg_index) GETSTRUCT(index_row(index));
+	form = (Form_pg_index) GETSTRUCT(row);
 	if (form->indisvalid)
 		return form->indcheckxmin ? INDEX_VALID_FOR_NEW : INDEX_VALID;
 	if (form->indisready)
@@ -93,7 +94,11 @@ index_state(Oid index)
 TransactionId
 index_state_xid(Oid index)
 {
-	return HeapTupleHeaderGetXmin(index_row(index)->t_data);
+	HeapTuple row = SearchSysCacheCopy1(INDEXRELID, ObjectIdGetDatum(index));
+
+	/* An index that has just been dropped keeps nobody waiting. */
+	return HeapTupleIsValid(row) ? HeapTupleHeaderGetXmin(row->t_data)
+								 : FrozenTransactionId;
 }
 
 void

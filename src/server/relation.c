@@ -39,11 +39,30 @@ relation_is_old(Oid relid)
 	return before != NULL && before->relpersistence != RELPERSISTENCE_TEMP;
 }
 
-/* A table or an index, and then all its partitions or children. */
+/*
+ * A table or an index, and then all its partitions or children.  No lock is taken,
+ * and find_all_inheritors would fail on one that has just been dropped.
+ */
 List *
 relation_family(Oid relid)
 {
-	return OidIsValid(relid) ? find_all_inheritors(relid, NoLock, NULL) : NIL;
+	List *family = OidIsValid(relid) ? list_make1_oid(relid) : NIL;
+
+	for (int i = 0; i < list_length(family); i++)
+	{
+		FormData_pg_class parent = relation_form(list_nth_oid(family, i));
+		List *children;
+
+		if (!parent.relhassubclass)
+			continue;
+		children = find_inheritance_children(parent.oid, NoLock);
+		if (parent.relkind == RELKIND_RELATION ||
+			parent.relkind == RELKIND_FOREIGN_TABLE)
+			family = list_concat_unique_oid(family, children);
+		else /* a partition has only one parent */
+			family = list_concat(family, children);
+	}
+	return family;
 }
 
 /* As SQL writes it. */

@@ -88,6 +88,8 @@ def test_it_does_what_one_update_does(db, session, shop):
     db.admin.run("UPDATE t SET s = json_build_array(s) WHERE id % 2 = 0;"
                  "ALTER TABLE t RENAME TO original")
     for case, (setup, assignments, condition) in KEEP.items():
+        if db.server.installation.major >= 19:  # Its check of a key locks like a read of the log.
+            setup = setup.replace("log (id int REFERENCES t)", "log (id int)")
         db.admin.run(f"""DROP TABLE IF EXISTS t CASCADE; DROP FUNCTION IF EXISTS f, fire;
             CREATE TABLE t (LIKE original INCLUDING ALL);
             INSERT INTO t SELECT id, parent, n, m, s, j, a, p, x, at FROM original; {setup}""")
@@ -197,7 +199,9 @@ def test_the_search_path_does_not_change_the_walk(db, session):
 def test_the_text_sees_the_callers_settings(db, session):
     db.admin.run("""CREATE TABLE t (day date PRIMARY KEY, n int DEFAULT 0);
                     INSERT INTO t SELECT date '2024-01-01' + generate_series(0, 365)""")
-    session.run("SET datestyle = German; SET standard_conforming_strings = off")
+    session.run("SET datestyle = German")
+    if db.server.installation.major < 19:
+        session.run("SET standard_conforming_strings = off")
     session.run("CALL coord_backfill('t', 'n = left(day::text, 2)::int', 'day::text ^@ ''13.''')")
     assert counts(db) == {0: 354, 13: 12}
     assert session.one("SHOW datestyle") == "German, DMY"

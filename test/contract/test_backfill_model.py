@@ -114,7 +114,8 @@ def test_one_update_or_a_refusal(make_db):
         condition = pick.choice(CONDITIONS)
         if marks:
             assignments, condition = f"{assignments}, done = true", f"{condition} AND NOT done"
-        settings = "".join(f"; SET {setting}" for setting in pick.sample(SETTINGS, 3))
+        settings = "".join(f"; SET {setting}" for setting in pick.sample(SETTINGS, 3)
+                           if db.server.installation.major < 19 or "conforming" not in setting)
         case = f"{table}{settings}; UPDATE t SET {assignments} WHERE {condition}"
         db.admin.run(table)
         session.run(f"RESET ALL {settings}")

@@ -9,7 +9,7 @@ import random
 import pytest
 
 from guards import RELEASE
-from online_ddl import BLOCK, migrator, wait_done
+from online_ddl import BLOCK, create_tables, migrator, unfinished, wait_done
 from pacing import Traffic
 
 ROUNDS = int(os.environ.get("BUILD_ROUNDS", 6))
@@ -53,3 +53,16 @@ def test_every_snapshot_reads_the_same_by_index(db):
             migration.run("DROP INDEX i")
             migration.close()
     assert used > 0
+
+
+def test_a_migrations_queries_outlive_the_indexes_that_its_jobs_drop(db):
+    """Each query looks at the connection's jobs, with no lock on their objects."""
+    create_tables(db)
+    session = migrator(db)
+    drops = [f"DROP INDEX i{n}" for n in range(30)]
+    for _ in range(4 * ROUNDS):
+        db.admin.run(";".join(f"CREATE INDEX i{n} ON orders (day)" for n in range(30)))
+        session.run(";".join(drops))
+        while session.all("SELECT FROM coord_ddl_jobs"):
+            session.run("INSERT INTO spare SELECT;" * 20)
+    assert unfinished(db) == []

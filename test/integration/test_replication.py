@@ -245,7 +245,7 @@ def test_a_plain_roles_subscription_stops_the_installation_until_it_can_flow(pai
     fill(pair.target, 10)
     fill(pair.source, 20)
     tables = pair.source.one("SELECT string_agg(tablename, ', ') FROM pg_tables"
-                             " WHERE starts_with(tablename, 'coord_')")
+                             " WHERE tablename ~ '^coord_(?!ddl_job_errors)'")
     pair.source.run(f"ALTER PUBLICATION feed ADD TABLE {tables}")
     pair.target.run("ALTER SUBSCRIPTION feed REFRESH PUBLICATION")
     pair.catch_up()

@@ -29,9 +29,12 @@ each_release = pytest.mark.parametrize("version", releases.COMMITS)
 
 
 @pytest.fixture
-def old_server(version):
+def old_server(version, installation):
     """It has no workers, so jobs stay as they are."""
-    with Installation(make_args=["TUNING=", "COPT=-O0"], tree=releases.sources(version)) as released, \
+    if installation.major > 18:
+        pytest.skip(f"release {version} does not build for this server")
+    tree = releases.sources(version)
+    with Installation(make_args=["TUNING=", "COPT=-O0"], tree=tree) as released, \
             Cluster(released, {**SETTINGS, "max_worker_processes": 0}) as server:
         yield server
 

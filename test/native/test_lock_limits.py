@@ -58,7 +58,7 @@ def test_an_interrupted_call_holds_what_it_held_before(db, function, timeout):
     db.admin.run("SELECT pg_cancel_backend(%s)", caller.pid)
     with raises("57014") as error:
         waiting.result()
-    assert error.value.diag.context == f'while waiting for lock "s:{last}"'
+    assert error.value.diag.context.endswith(f'while waiting for lock "s:{last}"')
     assert shown(db) == before
 
     with raises("57014") as error:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import PATIENCE, raises
+from harness import PATIENCE, raises, wait_until
 from pacing import (create_tables, has_waited, open_transaction, paced, start_blocked,
                     start_queued)
 
@@ -64,8 +64,9 @@ def partitioned(db):
 
 def assert_detached(db):
     assert db.admin.all("SELECT FROM pg_inherits") == []
-    with raises("23514"):  # The constraint that takes the bound's place.
-        db.admin.run("INSERT INTO t VALUES (2)")
+    if db.server.installation.major < 19:  # A constraint then takes the bound's place.
+        with raises("23514"):
+            db.admin.run("INSERT INTO t VALUES (2)")
 
 
 @pytest.mark.parametrize("read", ["p", "t"])
@@ -145,7 +146,8 @@ def test_the_statement_decides_the_definition(db, leftover):
 def interrupt(db, statement, blocker):
     """Kill a statement's backend when it waits for a transaction."""
     holder, session = open_transaction(db, blocker), db.connect()
-    start_queued(db, session, statement)
+    session.start(statement)
+    wait_until(lambda: holder.pid in db.admin.one("SELECT pg_blocking_pids(%s)", session.pid))
     db.admin.run("SELECT pg_terminate_backend(%s)", session.pid)
     db.wait_gone(session)
     holder.run("ROLLBACK")

@@ -5,7 +5,8 @@ import pytest
 
 from harness import Database, raises, wait_until
 
-pytestmark = pytest.mark.server({"dbcoord.max_waiters": 2, "max_prepared_transactions": 0})
+pytestmark = pytest.mark.server({"dbcoord.max_waiters": 2, "max_prepared_transactions": 0,
+                                 "max_locks_per_transaction": 64})
 
 TAKE = "SELECT coord_lock_many(%s, ARRAY(SELECT generate_series(1, %s)), session => true)"
 
