@@ -4,7 +4,6 @@
  */
 #include "postgres.h"
 
-#include "common/hashfn.h"
 #include "miscadmin.h"
 
 #include "base/key.h"
@@ -12,17 +11,6 @@
 
 /* The id of a lease's lock is the lease's whole name. */
 #define MAX_NAME_BYTES (2 * (MAX_SCOPE_BYTES + 1) + MAX_ID_BYTES)
-
-#define CACHED_KEYS 256
-
-/* No scope is empty, so a zeroed entry matches no name. */
-typedef struct CachedKey
-{
-	int64 key;
-	uint8 scope_len;
-	uint8 id_len;
-	char name[54]; /* the scope, then the id; to fill a cache line */
-} CachedKey;
 
 /* Programs compute this formula too: it can never change. */
 int64
@@ -38,33 +26,6 @@ name_key(const LockName *name)
 	message[name->scope.len] = ':';
 	memcpy(message + name->scope.len + 1, name->id.data, name->id.len);
 	return (int64) sha256_prefix(message, length);
-}
-
-/* The same for a name that is likely to come again, as a parent's is. */
-int64
-name_key_cached(const LockName *name)
-{
-	static CachedKey cache[CACHED_KEYS];
-	Utf8 scope = name->scope;
-	Utf8 id = name->id;
-	CachedKey *entry;
-
-	if (scope.len + id.len > (int) sizeof(entry->name))
-		return name_key(name);
-
-	entry = &cache[(hash_bytes((const unsigned char *) id.data, id.len) +
-					scope.len) %
-				   CACHED_KEYS];
-	if (!utf8_equal(scope, (Utf8){entry->name, entry->scope_len}) ||
-		!utf8_equal(id, (Utf8){entry->name + scope.len, entry->id_len}))
-	{
-		entry->key = name_key(name);
-		entry->scope_len = scope.len;
-		entry->id_len = id.len;
-		memcpy(entry->name, scope.data, scope.len);
-		memcpy(entry->name + scope.len, id.data, id.len);
-	}
-	return entry->key;
 }
 
 /* The tag of pg_advisory_lock(bigint). */

@@ -44,7 +44,6 @@ permit_number(const LOCKTAG *tag)
 }
 
 extern int64 name_key(const LockName *name);
-extern int64 name_key_cached(const LockName *name);
 extern LOCKTAG tag_from_key(int64 key);
 extern LOCKTAG tag_from_pair(int32 key_class, int32 key);
 extern int64 tag_key(const LOCKTAG *tag);

@@ -40,8 +40,7 @@ form_add_within(Call *call, FunctionCallInfo fcinfo, Form form, LOCKMODE intent)
 				   names);
 
 	for (int i = 0; i < count; i++)
-		call_add(call, &names[i], tag_from_key(name_key_cached(&names[i])),
-				 intent)
+		call_add(call, &names[i], tag_from_key(name_key(&names[i])), intent)
 			->implied = true;
 }
 

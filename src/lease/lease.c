@@ -127,7 +127,7 @@ is_anothers(const Lease *live, const Lease *wanted)
 static LOCKTAG
 lock_tag(const LockName *name)
 {
-	return tag_from_key(name_key_cached(name));
+	return tag_from_key(name_key(name));
 }
 
 /* Take one of a lease's locks, or note it as the obstacle. */
