@@ -60,8 +60,7 @@ FROM stored;
 CREATE INDEX ON stored (coord_key('s', compressed));
 EXPLAIN (VERBOSE, COSTS OFF) SELECT coord_key('dbcoord.migrate', 'default');
 
--- The keys of parents are cached.  These names differ only in where the colon
--- is, straddle the longest that is kept, and are too many for the cache.
+-- A parent's key is that of its name, also where names differ only in the colon.
 CREATE TEMP VIEW parents (scope, id) AS
     SELECT repeat('a', s), repeat('a', i)
     FROM unnest('{1,2,3,27,53,54,55,63}'::int[]) s, generate_series(0, 60) i

@@ -182,6 +182,8 @@ take_guard(FunctionCallInfo fcinfo, Form form)
 	if (!grants_admit(&guard.call, form == FORM_TRY))
 		return false;
 
+	/* This needs the caller's snapshot, and a call that holds must not fail. */
+	jobs_resume(true);
 	if (guard.commits)
 		protect_commit_callers_work();
 
@@ -196,8 +198,6 @@ take_guard(FunctionCallInfo fcinfo, Form form)
 				"Call coord_migrate_release() after migrating. Behind a transaction pooler, pass session => false."),
 			errreason("coord_guard_held"));
 
-	/* Not afterwards, since a call that holds must not fail. */
-	jobs_resume(true);
 	guard_settings_reserve();
 	outcome = guard_acquire(&guard);
 	if (outcome != OUTCOME_GRANTED)

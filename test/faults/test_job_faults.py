@@ -353,7 +353,11 @@ def test_a_left_job_that_fails_under_the_next_guard_fails_its_release(db):
     wait_failed(db)
     with raises("54000"):
         heir.run(RELEASE)
-    assert "could not be finished" in "".join(boot(db))
+    for form in GUARD, CALL:
+        assert "could not be finished" in "".join(boot(db, form=form))
+    run = subprocess.run(["dbcoord-run", "--guard", "default", "true"], env=db.env(),
+                         capture_output=True, text=True)
+    assert run.returncode == 0 and "could not be finished" in run.stderr
 
 
 def test_a_copy_of_the_database_finishes_its_own_jobs_at_first_use(db, make_db):

@@ -259,6 +259,8 @@ def test_a_failed_build_leaves_no_index_and_keeps_the_retired_one(db):
     assert error.value.diag.message_primary.startswith(
         'index "later" on "public.orders" could not be finished: index row size')
     assert jobs(db) == [("later", "failed"), ("old", "pending")] and metric(db, "failed") == 1
+    with raises("2BP01"):
+        db.admin.run("DROP EXTENSION dbcoord")
     assert db.admin.all("SELECT FROM pg_index WHERE NOT indisvalid") == []
     assert "using dbcoord_" in str(db.admin.all("EXPLAIN SELECT * FROM orders WHERE day = 1"))
 

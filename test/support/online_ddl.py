@@ -85,10 +85,10 @@ def resume(db):
     db.holding = None
 
 
-def boot(db, user="postgres"):
+def boot(db, user="postgres", form=GUARD):
     """Take and release the guard, as a replica with nothing to migrate. Returns its notices."""
     session = db.connect(user)
-    session.run(GUARD)
+    session.run(form)
     session.run(RELEASE)
     return session.notices
 

@@ -65,7 +65,7 @@ index_retire(Oid index)
 	deleteDependencyRecordsForSpecific(RelationRelationId, index,
 									   DEPENDENCY_NORMAL, RelationRelationId,
 									   job_store_oid());
-	job_pin_index(index, DEPENDENCY_AUTO);
+	job_pin_index(index, DEPENDENCY_NORMAL);
 	return job;
 }
 
@@ -188,8 +188,12 @@ is_needed(const Job *job, const Needs *needs)
 			   (job->kind != &retired_index_job ||
 				index_can_refuse(job->found)) &&
 			   !is_being_read(job->found);
+
+	/* The one other relation that it uses is the store, by job_pin_index. */
 	return (needs->needs & NEED_NO_USERS) &&
-		   object_uses(RelationRelationId, job->found, job->relid) != NIL;
+		   list_delete_oid(object_uses(RelationRelationId, job->found,
+									   job->relid),
+						   RelationRelationId) != NIL;
 }
 
 /* A retired index also waits for earlier migrations' indexes on its table. */
