@@ -81,6 +81,13 @@ follow_enable(void)
 	set_firing(TRIGGER_FIRES_ALWAYS);
 }
 
+bool
+follow_is_enabled(void)
+{
+	return !is_as_wanted(get_event_trigger_oid("coord_ddl_jobs_after", true),
+						 TRIGGER_DISABLED);
+}
+
 void
 follow_disable_if_idle(void)
 {

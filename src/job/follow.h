@@ -8,6 +8,7 @@
 #include "nodes/pg_list.h"
 
 extern void follow_enable(void);
+extern bool follow_is_enabled(void);
 extern void follow_disable_if_idle(void);
 extern void jobs_warn_of_dump(List *names);
 extern void jobs_follow(bool after_statement, bool all);

@@ -30,6 +30,7 @@
 #include "base/compat.h"
 #include "job/failure.h"
 #include "job/helper.h"
+#include "job/follow.h"
 #include "job/job.h"
 #include "job/runner.h"
 #include "job/worker.h"
@@ -142,7 +143,7 @@ jobs_resume(bool warn)
 {
 	Relation store;
 	List *jobs;
-	bool due = false;
+	bool due;
 	ListCell *cell;
 
 	if (!ActiveSnapshotSet() || IsInParallelMode() || am_job_worker ||
@@ -150,7 +151,9 @@ jobs_resume(bool warn)
 		(store = job_store_try_open()) == NULL)
 		return;
 
+	/* The last worker may have been unable to disable the event triggers. */
 	jobs = jobs_find_all();
+	due = jobs == NIL && follow_is_enabled();
 	foreach(cell, jobs)
 	{
 		const Job *job = lfirst(cell);
@@ -196,7 +199,7 @@ hand_over(const Orders *orders)
 
 	StartTransactionCommand();
 	needed = job_is_in_transaction(&(Job){.xid = orders->after_xid}) ||
-			 jobs_find_all() != NIL;
+			 follow_is_enabled() || jobs_find_all() != NIL;
 	CommitTransactionCommand();
 	return !needed || worker_start(orders->after_xid, DSM_HANDLE_INVALID, NULL);
 }

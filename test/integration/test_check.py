@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from harness import Database
+from harness import SETTINGS, Database
 
 TABLES = """
     CREATE DOMAIN amount AS int;
@@ -165,7 +165,10 @@ def test_the_databases_own_setting_stays(db, check):
 def test_it_is_not_green_if_that_setting_lacks_the_library(db, check):
     db.admin.run(f"{TABLES}; ALTER DATABASE {db.name} SET local_preload_libraries FROM CURRENT")
     run = check(*DEAF, *psql("ALTER TABLE a ALTER n TYPE bigint"))
-    assert run.returncode == 69 and "DDL went unseen" in run.stderr
+    if "shared_preload_libraries" in SETTINGS:
+        assert run.returncode == 65
+    else:
+        assert run.returncode == 69 and "DDL went unseen" in run.stderr
 
 
 def test_the_command_may_take_a_guard_by_either_route(db, check):

@@ -10,6 +10,7 @@ from online_ddl import (BLOCK, FINISH, GATE, INDEX, KEY, PHASES, TOO_LONG, WRITE
 from pacing import DDL_TIMEOUT, Traffic, has_waited, open_transaction, paced
 
 BEHIND = f"{BLOCK}; {INDEX}"
+FOLLOWING = "SELECT FROM pg_event_trigger WHERE evtname ~ 'jobs' AND evtenabled <> 'D'"
 DOOMED = f"{BLOCK}; CREATE INDEX later ON orders (note)"
 
 
@@ -121,8 +122,14 @@ def test_a_job_commits_or_rolls_back_with_its_migration(db, script, kept):
     (db.connect() if "PREPARED" in script[1] else migration).run(script[1])
     wait_done(db, *kept)
     wait_idle(db)
-    assert not db.admin.all("SELECT FROM pg_event_trigger"
-                            " WHERE evtname ~ 'jobs' AND evtenabled <> 'D'")
+    wait_until(lambda: not db.admin.all(FOLLOWING))
+
+
+def test_event_triggers_that_were_left_enabled_are_disabled_at_the_next_use(db):
+    for name in "before", "after":
+        db.admin.run(f"ALTER EVENT TRIGGER coord_ddl_jobs_{name} ENABLE ALWAYS")
+    boot(db)
+    wait_until(lambda: not db.admin.all(FOLLOWING))
 
 
 def test_the_view_shows_each_job_and_who_runs_it(db):
