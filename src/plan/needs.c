@@ -52,6 +52,7 @@ add_needs_of_commands(Needs *needs, List *commands)
 		{
 			any_column = true;
 			needs->needs |= NEED_INDEXES | NEED_VALIDATED;
+			continue;
 		}
 
 		switch (command->subtype)
