@@ -46,15 +46,6 @@ add_needs_of_commands(Needs *needs, List *commands)
 	{
 		const AlterTableCmd *command = lfirst(cell);
 
-		/* Partitions are attached, detached or, from 19 on, split and merged. */
-		if (command->subtype == AT_ClusterOn ||
-			(command->def != NULL && IsA(command->def, PartitionCmd)))
-		{
-			any_column = true;
-			needs->needs |= NEED_INDEXES | NEED_VALIDATED;
-			continue;
-		}
-
 		switch (command->subtype)
 		{
 			case AT_AlterColumnType:
@@ -69,6 +60,13 @@ add_needs_of_commands(Needs *needs, List *commands)
 					needs_of_constraint((Constraint *) command->def, needs);
 				break;
 			default:
+				/* A PartitionCmd attaches, detaches, splits or merges. */
+				if (command->subtype == AT_ClusterOn ||
+					(command->def != NULL && IsA(command->def, PartitionCmd)))
+				{
+					any_column = true;
+					needs->needs |= NEED_INDEXES | NEED_VALIDATED;
+				}
 				break;
 		}
 	}
