@@ -194,6 +194,18 @@ find_runner(Await *await)
 		await->gave_up = "No slot of max_worker_processes is free.";
 }
 
+/* The call is to sleep outside the queue, and then look at this job again. */
+static void
+blocked_by_job(Call *call, const Job *job, Duration patience)
+{
+	call_blocked(call,
+				 &(LockName){call->scope,
+							 utf8_from_server_cstring(job->table_name)},
+				 job_obstacle(job));
+	call->obstacle.queue = false;
+	call->obstacle.patience = patience;
+}
+
 static bool
 are_jobs_done(Call *call)
 {
@@ -235,13 +247,9 @@ are_jobs_done(Call *call)
 		await->next_notice = deadline_after(NOTICE_INTERVAL);
 	}
 
-	call_blocked(call,
-				 &(LockName){call->scope,
-							 utf8_from_server_cstring(awaited->table_name)},
-				 job_obstacle(awaited));
-	call->obstacle.queue = false;
-	call->obstacle.patience =
-		Max(pace_tick(looked - await->began), 4 * (instant_now() - looked));
+	blocked_by_job(call, awaited,
+				   Max(pace_tick(looked - await->began),
+					   4 * (instant_now() - looked)));
 	if (holders == NIL)
 		find_runner(await);
 
@@ -262,7 +270,7 @@ commit_before_wait(Call *call)
 
 /* Only its own timeout limits the wait, as with a guard. */
 static Outcome
-run_wait(Await *await, Duration timeout)
+run_wait(Await *await, bool (*attempt)(Call *), Duration timeout)
 {
 	PausedTimeouts paused = timeouts_pause();
 	volatile Outcome outcome = OUTCOME_ERROR;
@@ -280,7 +288,7 @@ run_wait(Await *await, Duration timeout)
 
 	PG_TRY();
 	{
-		outcome = call_run(&await->call, are_jobs_done);
+		outcome = call_run(&await->call, attempt);
 	}
 	PG_FINALLY();
 	{
@@ -301,7 +309,7 @@ jobs_await(JobFilter wanted, void *arg)
 {
 	Await await = {.wanted = wanted, .arg = arg};
 
-	(void) run_wait(&await, FOREVER);
+	(void) run_wait(&await, are_jobs_done, FOREVER);
 	return await.gave_up;
 }
 
@@ -311,12 +319,17 @@ is_any(const Job *job, const Job *leader, void *arg)
 	return true;
 }
 
-static void
-retry_failed_jobs(void)
+/* A worker that is clearing up after a failed job may have its row for a moment. */
+static bool
+retry_failed_jobs(Call *call)
 {
 	Relation store = job_store_open(AccessShareLock);
+	const Job *busy = NULL;
 	ListCell *cell;
 
+	if (store == NULL)
+		return true;
+	PushActiveSnapshot(GetTransactionSnapshot());
 	foreach(cell, jobs_find_all())
 	{
 		Job retried = *(Job *) lfirst(cell);
@@ -329,8 +342,15 @@ retry_failed_jobs(void)
 		if (job_update(store, &retried,
 					   JOB_FAILURE | COLUMN_BIT(JOB_INTERRUPTIONS), false))
 			job_forget_error(lfirst(cell));
+		else
+			busy = lfirst(cell);
 	}
+	PopActiveSnapshot();
 	table_close(store, AccessShareLock);
+
+	if (busy != NULL)
+		blocked_by_job(call, busy, START_AFTER);
+	return busy == NULL;
 }
 
 PG_FUNCTION_INFO_V1(dbcoord_ddl_finish);
@@ -339,6 +359,7 @@ dbcoord_ddl_finish(PG_FUNCTION_ARGS)
 {
 	Await await = {.wanted = is_any, .commits = true};
 	Duration timeout = arg_timeout(fcinfo, 0, FOREVER);
+	Instant deadline = deadline_after(timeout);
 	Outcome outcome;
 	ListCell *cell;
 
@@ -349,9 +370,14 @@ dbcoord_ddl_finish(PG_FUNCTION_ARGS)
 		fcinfo, "coord_ddl_finish",
 		"Commit the migration first, and call it with autocommit on.");
 
-	retry_failed_jobs();
-	job_commit();
-	if ((outcome = run_wait(&await, timeout)) != OUTCOME_GRANTED)
+	outcome = run_wait(&await, retry_failed_jobs, timeout);
+	if (outcome == OUTCOME_GRANTED)
+	{
+		job_commit();
+		outcome = run_wait(&await, are_jobs_done,
+						   timeout == 0 ? 0 : Max(time_until(deadline), 1));
+	}
+	if (outcome != OUTCOME_GRANTED)
 		report_refusal(
 			&await.call.contention, outcome,
 			(Refusal){"finish", "the jobs", timeout, "The job",

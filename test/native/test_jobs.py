@@ -257,6 +257,21 @@ def test_a_cancel_pauses_a_job_until_finish(db, who):
     assert_done(db, "later")
 
 
+def test_finishing_waits_for_a_failed_jobs_row_and_does_not_raise_its_old_error(db):
+    db.admin.run(TOO_LONG)
+    migrator(db).run(DOOMED)
+    wait_failed(db)
+    db.admin.run("DELETE FROM orders WHERE note IS NOT NULL")
+    user, owner = open_transaction(db, "SELECT FROM coord_ddl_job_store FOR UPDATE"), db.connect()
+    with raises("55P03", "coord_ddl_timeout"):
+        owner.run("CALL coord_ddl_finish(20)")
+    finish = owner.start(FINISH)
+    wait_until(lambda: db.admin.all("SELECT FROM coord_locks WHERE pid = %s", owner.pid))
+    user.run("COMMIT")
+    finish.result(PATIENCE)
+    assert_done(db, "later")
+
+
 def test_a_failed_build_leaves_no_index_and_keeps_the_retired_one(db):
     db.admin.run(f"{TOO_LONG}; CREATE INDEX old ON orders (day); SET enable_seqscan = off")
     migration = migrator(db)
