@@ -12,8 +12,10 @@
 #include "pace/attempt.h"
 #include "pace/watch.h"
 #include "server/alarm.h"
+#include "server/holdup.h"
 #include "server/process.h"
 #include "server/timeouts.h"
+#include "state/duty.h"
 
 /* It is the deadlock check that cancels an autovacuum in our way. */
 #define DEADLOCK_CHECK_AFTER (10 * MSEC)
@@ -89,17 +91,43 @@ attempt_once(void *arg)
 	return attempt->kept = attempt->done && attempt->kept;
 }
 
+static bool
+is_no_job(int number)
+{
+	return !duty_has(number, DUTY_JOB);
+}
+
 /*
- * The same in a subtransaction, so that nothing is left of an attempt that is not
- * done.  That includes a deadlock, which the rollback may have ended.
+ * The server refuses a lock at once if its holder is queued for one of ours.  If
+ * that is a job, it soon steps back.  False if no job was waiting for us.
+ */
+static bool
+outwait_queued_job(void)
+{
+	bool found = false;
+
+	for (; holdup_sample(is_no_job).on_table; found = true)
+		proc_sleep(MSEC);
+	return found;
+}
+
+/*
+ * attempt_once in a subtransaction, so that nothing is left of an attempt that
+ * is not done.  That includes a deadlock, which the rollback may have ended.
  */
 void
 attempt_undoably(Attempt *attempt)
 {
-	ErrorData *error = subtransaction_try(attempt_once, attempt);
+	ErrorData *error;
 
-	if (error != NULL && (error->sqlerrcode != ERRCODE_T_R_DEADLOCK_DETECTED ||
-						  !attempt_waited(attempt)))
-		ReThrowError(error);
+	while ((error = subtransaction_try(attempt_once, attempt)) != NULL)
+	{
+		if (error->sqlerrcode != ERRCODE_T_R_DEADLOCK_DETECTED)
+			ReThrowError(error);
+		if (attempt_waited(attempt))
+			break;
+		if (!outwait_queued_job())
+			ReThrowError(error);
+	}
 	attempt->deadlock = error;
 }

@@ -208,6 +208,21 @@ stay_out_of_queue(Pacer *pacer)
 	return false;
 }
 
+/* A job gives way to us, so it cannot close a cycle. */
+static bool
+is_deadlocked(List *blockers)
+{
+	List *staying = NIL;
+	ListCell *cell;
+
+	foreach(cell, blockers)
+	{
+		if (!duty_has(((Blocker *) lfirst(cell))->number, DUTY_JOB))
+			staying = lappend(staying, lfirst(cell));
+	}
+	return leads_back_to_us(staying);
+}
+
 static bool
 step_back(Pacer *pacer, const Attempt *attempt)
 {
@@ -218,7 +233,7 @@ step_back(Pacer *pacer, const Attempt *attempt)
 									   my_proc_number());
 	MemoryContextSwitchTo(context);
 
-	if (attempt->deadlock != NULL && leads_back_to_us(pacer->blockers))
+	if (attempt->deadlock != NULL && is_deadlocked(pacer->blockers))
 		ReThrowError(attempt->deadlock);
 	if (attempt->worked > REAL_WORK)
 	{

@@ -53,11 +53,15 @@ slow_work_is_running(void)
 	return running;
 }
 
-/* A migration that wants the same lock as we have would run out of time. */
+/*
+ * A migration that wants the same lock as we have would run out of time.  A job
+ * that wants a stronger one is paced, and steps back by itself.
+ */
 static bool
 can_wait(int number)
 {
-	return holdup_is_maintenance(number) && !duty_has(number, DUTY_WATCHED);
+	return duty_has(number, DUTY_JOB) ||
+		   (holdup_is_maintenance(number) && !duty_has(number, DUTY_WATCHED));
 }
 
 /* Runs in a signal handler.  A moment's stronger lock of ours is pacing's affair. */

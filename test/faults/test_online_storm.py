@@ -66,3 +66,15 @@ def test_a_migrations_queries_outlive_the_indexes_that_its_jobs_drop(db):
         while session.all("SELECT FROM coord_ddl_jobs"):
             session.run("INSERT INTO spare SELECT;" * 20)
     assert unfinished(db) == []
+
+
+def test_a_migration_is_not_failed_by_the_job_that_drops_its_partitioned_index(db):
+    """That job keeps asking for an exclusive lock on a table that the migration has."""
+    create_tables(db)
+    session = migrator(db)
+    for n in range(3 * ROUNDS):
+        db.admin.run("CREATE INDEX a ON events (day); CREATE INDEX b ON events (day)")
+        session.run("DROP INDEX a")
+        session.run(f"""DROP INDEX b; CREATE INDEX c ON orders (day); DROP INDEX c;
+            CREATE TABLE more_{n} PARTITION OF events FOR VALUES FROM ({100 + n}) TO ({101 + n})""")
+        wait_done(db)
