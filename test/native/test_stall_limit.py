@@ -64,9 +64,13 @@ def test_each_kind_is_rolled_back_and_its_hint_works(db, make_db, kind):
         db.admin.run("CREATE EVENT TRIGGER slow ON ddl_command_end EXECUTE FUNCTION pause_ddl()")
     before, session = (dump(db, "public"), rows(db, "t")), limited(db)
 
+    # Traffic begins at the gate, or a slow machine could reach the limit in an earlier statement.
+    migration = session.start(f"INSERT INTO t VALUES (2, 2, 1); {statement}")
+    wait_until(lambda: db.admin.all(
+        "SELECT FROM pg_stat_activity WHERE pid = %s AND wait_event = 'PgSleep'", session.pid))
     with Traffic(db, WRITE_T, clients=2) as traffic:
         with raises(*DDL_BLOCKING) as caught:
-            session.start(f"INSERT INTO t VALUES (2, 2, 1); {statement}").result(PATIENCE)
+            migration.result(PATIENCE)
         traffic.flows()
         error = caught.value.diag
         assert error.message_primary.startswith(
