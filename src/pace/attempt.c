@@ -20,6 +20,9 @@
 /* It is the deadlock check that cancels an autovacuum in our way. */
 #define DEADLOCK_CHECK_AFTER (10 * MSEC)
 
+/* Twice the default of dbcoord.ddl_max_stall, which bounds a paced request. */
+#define JOB_STEPS_BACK_WITHIN (1000 * MSEC)
+
 /*
  * Every statement that writes in a subtransaction leaves an id in the cache,
  * and an overflow slows every snapshot on the server.  Past the first mark we
@@ -99,15 +102,21 @@ is_no_job(int number)
 
 /*
  * The server refuses a lock at once if its holder is queued for one of ours.  If
- * that is a job, it soon steps back.  False if no job was waiting for us.
+ * that is a paced job, it soon steps back.  False if no job has done so: one that
+ * is not paced stays until we commit.
  */
 static bool
 outwait_queued_job(void)
 {
+	Instant deadline = deadline_after(JOB_STEPS_BACK_WITHIN);
 	bool found = false;
 
 	for (; holdup_sample(is_no_job).on_table; found = true)
+	{
+		if (time_until(deadline) == 0)
+			return false;
 		proc_sleep(MSEC);
+	}
 	return found;
 }
 
