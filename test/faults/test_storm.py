@@ -269,8 +269,10 @@ class Storm:
         log = re.sub(r'"dbcoord job" \(PID \d+\) exited with exit code 1', "", self.server.log())
         deaths = re.findall(r"\(PID (\d+)\) (?:was terminated by|exited with) (.*)", log)
         assert deaths == [(str(pid), "signal 9: Killed") for pid in self.killed]
-        # A statement whose worker is killed is done on the spot, and says so.
-        expected = r'WARNING: +(migration guard "storm"|this statement read all of .*shelf).*'
+        # A statement whose worker is killed is done on the spot, and says so. A job
+        # whose worker is cancelled is paused, and the next guard says so.
+        expected = (r'WARNING: +(migration guard "storm"|this statement read all of .*shelf'
+                    r'|the job of .*shelf" is paused).*')
         assert re.findall(r"(?:PANIC|TRAP|WARNING):.*", re.sub(expected, "", log)) == []
 
 
