@@ -9,7 +9,8 @@ import random
 import pytest
 
 from guards import RELEASE
-from online_ddl import BLOCK, create_tables, migrator, unfinished, wait_done
+from harness import PATIENCE
+from online_ddl import BLOCK, create_tables, migrator, queue, resume, unfinished, wait_done
 from pacing import Traffic
 
 ROUNDS = int(os.environ.get("BUILD_ROUNDS", 6))
@@ -77,4 +78,28 @@ def test_a_migration_is_not_failed_by_the_job_that_drops_its_partitioned_index(d
         session.run("DROP INDEX a")
         session.run(f"""DROP INDEX b; CREATE INDEX c ON orders (day); DROP INDEX c;
             CREATE TABLE more_{n} PARTITION OF events FOR VALUES FROM ({100 + n}) TO ({101 + n})""")
+        wait_done(db)
+
+
+# A job queues for only 20 ms, so the migration itself has to look out for that.
+ONCE_A_JOB_QUEUES = """DO $$BEGIN
+    WHILE NOT EXISTS (
+        SELECT FROM pg_locks WHERE relation = 'events'::regclass AND NOT granted UNION ALL
+        SELECT FROM coord_events WHERE event = 'ddl retry' AND occurred_at > now())
+    LOOP END LOOP;
+    {};
+END$$"""
+
+
+def test_a_job_that_queues_behind_its_migration_does_not_deadlock_with_it(db):
+    create_tables(db)
+    for n in range(ROUNDS // 2):
+        db.admin.run("CREATE INDEX a ON events (day)")
+        session = queue(db, "DROP INDEX a")
+        session.run("BEGIN; LOCK events IN ACCESS SHARE MODE")
+        migration = session.start(ONCE_A_JOB_QUEUES.format(f"ALTER TABLE events ADD c{n} int"))
+        resume(db)
+        db.admin.run("SELECT coord_migrate_guard('start'), coord_migrate_release('start')")
+        migration.result(PATIENCE)
+        session.run(f"COMMIT; {RELEASE}")
         wait_done(db)
