@@ -12,8 +12,8 @@ from guards import CALL, GUARD, RELEASE, start_waiting
 from harness import PATIENCE, SETTINGS, Database, raises, wait_until
 from online_ddl import (BLOCK, CHECK, FINISH, INDEX, KEY, NO_WORKERS, PHASES, REMOVALS, TABLES,
                         TOO_LONG, WRITE, assert_done, boot, create_tables, jobs, migrator, queue,
-                        restore, resume, running, stopped_at, unfinished, wait_done, wait_failed,
-                        wait_idle, workers)
+                        restart, restore, resume, running, stopped_at, unfinished, wait_done,
+                        wait_failed, wait_idle, workers)
 from pacing import DDL_TIMEOUT, open_transaction, paced
 
 UNIQUE = "CREATE UNIQUE INDEX later ON orders (gated(day))"
@@ -155,8 +155,7 @@ def test_a_killed_worker_comes_back_by_itself(db, phase):
 def test_a_job_whose_process_keeps_dying_is_failed(db):
     queue(db, INDEX)
     db.admin.run("UPDATE coord_ddl_job_store SET interruptions = 5")
-    resume(db)
-    db.connect().run("SELECT coord_migrate_guard('start')")
+    restart(db)
     assert wait_failed(db) == "its process has died 5 times"
     db.admin.run(FINISH)
     assert_done(db, "later")
@@ -349,7 +348,7 @@ def test_a_left_job_that_fails_under_the_next_guard_fails_its_release(db):
     db.admin.run(TOO_LONG)
     queue(db, "CREATE INDEX later ON orders (note)").close()
     heir = migrator(db)
-    resume(db)
+    restart(db)
     wait_failed(db)
     with raises("54000"):
         heir.run(RELEASE)

@@ -10,7 +10,7 @@ import pytest
 
 from guards import RELEASE
 from harness import PATIENCE
-from online_ddl import BLOCK, create_tables, migrator, queue, resume, unfinished, wait_done
+from online_ddl import BLOCK, create_tables, migrator, queue, restart, unfinished, wait_done
 from pacing import Traffic
 
 ROUNDS = int(os.environ.get("BUILD_ROUNDS", 6))
@@ -98,8 +98,8 @@ def test_a_job_that_queues_behind_its_migration_does_not_deadlock_with_it(db):
         session = queue(db, "DROP INDEX a")
         session.run("BEGIN; LOCK events IN ACCESS SHARE MODE")
         migration = session.start(ONCE_A_JOB_QUEUES.format(f"ALTER TABLE events ADD c{n} int"))
-        resume(db)
-        db.admin.run("SELECT coord_migrate_guard('start'), coord_migrate_release('start')")
+        restart(db)
         migration.result(PATIENCE)
         session.run(f"COMMIT; {RELEASE}")
         wait_done(db)
+        session.close()

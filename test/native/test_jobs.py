@@ -4,8 +4,8 @@ import pytest
 
 from guards import BOUND_GUARD, CALL, GUARD, RELEASE, start_waiting
 from harness import PATIENCE, raises, wait_until
-from online_ddl import (BLOCK, FINISH, GATE, INDEX, KEY, PHASES, TOO_LONG, WRITE, assert_done,
-                        boot, create_tables, hold_jobs, jobs, migrator, queue, resume, running,
+from online_ddl import (BLOCK, FINISH, GATE, INDEX, KEY, PHASES, TOO_LONG, WRITE, assert_done, boot,
+                        create_tables, hold_jobs, jobs, migrator, queue, restart, resume, running,
                         unfinished, wait_behind, wait_done, wait_failed, wait_idle, workers)
 from pacing import DDL_TIMEOUT, Traffic, has_waited, open_transaction, paced
 
@@ -210,8 +210,7 @@ def test_a_blocked_job_holds_up_no_other_table(db):
     writer = open_transaction(db, WRITE)
     writer.run("DECLARE c CURSOR FOR SELECT 1; FETCH c")
     migration.close()
-    resume(db)
-    db.connect().run("SELECT coord_migrate_guard('start')")
+    restart(db)
     wait_until(lambda: unfinished(db) == ["later"])
     writer.close()
     wait_done(db, "later", "next")

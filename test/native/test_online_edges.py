@@ -6,7 +6,7 @@ import pytest
 from guards import RELEASE
 from harness import PATIENCE, Session, raises, wait_until
 from online_ddl import (BLOCK, FINISH, GATE, INDEX, KEY, TABLES, TOO_LONG, assert_done,
-                        create_tables, hold_jobs, jobs, migrator, queue, resume, schema,
+                        create_tables, hold_jobs, jobs, migrator, queue, restart, resume, schema,
                         unfinished, wait_behind, wait_done)
 
 RULE = "CREATE OR REPLACE FUNCTION ok(int) RETURNS bool IMMUTABLE LANGUAGE sql AS 'SELECT $1 > {}'"
@@ -177,8 +177,7 @@ def test_pausing_a_restarted_build_takes_no_pages_from_a_writer(db):
     queue(create_tables(db), INDEX).close()
     gate, first, second = db.connect(), db.connect(), db.connect()
     gate.run(f"{GATE}, pg_advisory_lock(2)")
-    resume(db)
-    db.connect().run("SELECT coord_migrate_guard('start'), coord_migrate_release('start')")
+    restart(db)
     pid = wait_behind(db, gate)
     first.run("BEGIN; INSERT INTO orders (day) VALUES (777)")
     gate.run("SELECT pg_advisory_unlock(1)")

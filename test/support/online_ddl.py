@@ -82,7 +82,21 @@ def queue(db, *statements, user="postgres"):
 
 def resume(db):
     db.holding.run("SELECT pg_advisory_unlock_all()")
+    db.holding.close()
     db.holding = None
+
+
+def restart(db):
+    """Resume, and take a guard so that a worker begins on the jobs.
+
+    A guard leaves them to any worker that it sees, but one that found them held is leaving.
+    """
+    before = jobs(db, "name, attempts")
+    resume(db)
+    with contextlib.closing(db.connect()) as session:
+        wait_until(lambda: session.run("SELECT coord_migrate_guard('start'),"
+                                       " coord_migrate_release('start')")
+                   and jobs(db, "name, attempts") != before)
 
 
 def boot(db, user="postgres", form=GUARD):
@@ -195,12 +209,7 @@ def running(db, statement=INDEX, phase="build", user="postgres"):
     migration = queue(db, statement, user=user)
     migration.close()
     db.wait_gone(migration)
-
-    def start():
-        resume(db)
-        db.connect().run("SELECT coord_migrate_guard('start'), coord_migrate_release('start')")
-
-    with stopped_at(db, phase, start) as pid:
+    with stopped_at(db, phase, lambda: restart(db)) as pid:
         yield pid
 
 
