@@ -128,6 +128,7 @@ void
 attempt_undoably(Attempt *attempt)
 {
 	ErrorData *error;
+	bool is_first = true;
 
 	while ((error = subtransaction_try(attempt_once, attempt)) != NULL)
 	{
@@ -135,8 +136,11 @@ attempt_undoably(Attempt *attempt)
 			ReThrowError(error);
 		if (attempt_waited(attempt))
 			break;
-		if (!outwait_queued_job())
+
+		/* A job may step back before we look.  A real deadlock comes again. */
+		if (!outwait_queued_job() && !is_first)
 			ReThrowError(error);
+		is_first = false;
 	}
 	attempt->deadlock = error;
 }
