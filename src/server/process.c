@@ -10,11 +10,15 @@
 #include "catalog/pg_authid.h"
 #include "miscadmin.h"
 #include "pgstat.h"
+#include "storage/ipc.h"
 #include "storage/procarray.h"
 #include "utils/fmgroids.h"
 
 #include "base/compat.h"
 #include "server/process.h"
+
+/* A worker may be held up by DROP DATABASE, which waits 5 s for its leader. */
+#define GROUP_PATIENCE (2000 * MSEC)
 
 int
 my_proc_number(void)
@@ -90,11 +94,55 @@ terminate_self(void)
 	kill(MyProcPid, SIGTERM);
 }
 
+/* The pid of a worker in our lock group.  If there is none, 0, and none can join. */
+static int
+try_to_dissolve_group(void)
+{
+	LWLock *lock = LockHashPartitionLockByProc(MyProc);
+	PGPROC *last;
+	int pid = 0;
+
+	LWLockAcquire(lock, LW_EXCLUSIVE);
+	last = dlist_tail_element(PGPROC, lockGroupLink, &MyProc->lockGroupMembers);
+	if (last != MyProc)
+		pid = last->pid;
+	else
+	{
+		dlist_delete(&MyProc->lockGroupLink);
+		MyProc->lockGroupLeader = NULL;
+	}
+	LWLockRelease(lock);
+	return pid;
+}
+
+/*
+ * A leader must exit last, as in a parallel query.  Servers older than August 2026
+ * lose the PGPROC of a worker that outlives it, and soon can start no worker at all.
+ */
+static void
+outlive_group(int code, Datum arg)
+{
+	Instant deadline = deadline_after(GROUP_PATIENCE);
+	int pid;
+
+	while ((pid = try_to_dissolve_group()) != 0)
+	{
+		if (time_until(deadline) == 0)
+			proc_terminate(pid);
+		proc_sleep(2 * MSEC);
+	}
+}
+
 /* Our locks then no longer conflict with those of a process that joins us. */
 void
 proc_lead_group(void)
 {
+	static bool leads = false;
+
 	BecomeLockGroupLeader();
+	if (!leads)
+		on_shmem_exit(outlive_group, 0);
+	leads = true;
 }
 
 /* For a worker that has no lock yet.  It stays in the group until it exits. */

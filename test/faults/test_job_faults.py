@@ -123,6 +123,30 @@ def test_a_killed_helper_leaves_all_or_nothing(db, statement, phase):
     assert_nothing_is_left(db) if error else wait_done(db, "later")
 
 
+@pytest.mark.parametrize("end", ["COMMIT", "SELECT"], ids=["committed", "open"])
+def test_a_migration_that_disconnects_exits_after_its_helper(make_server, end):
+    """In the other order, older servers lose a worker's slot until they are restarted."""
+    server = make_server({"max_worker_processes": 2, "max_logical_replication_workers": 0})
+    db = create_tables(Database(server))
+    for name in "abc":
+        migration = migrator(db)
+        migration.run(f"BEGIN; CREATE UNIQUE INDEX {name} ON orders (day)")
+        assert migration.notices == []
+        [helper] = workers(db)
+        os.kill(helper, signal.SIGSTOP)
+        try:
+            migration.run(end)
+            migration.close()
+            wait_until(lambda: db.admin.all(
+                "SELECT FROM pg_stat_activity WHERE pid = %s AND wait_event = 'Extension'",
+                migration.pid))
+        finally:
+            os.kill(helper, signal.SIGCONT)
+        db.wait_gone(migration)
+        wait_idle(db)
+    wait_done(db, *("abc" if end == "COMMIT" else ""))
+
+
 def test_a_crash_of_the_server_leaves_nothing_after_the_first_use(make_server):
     server = make_server({"max_worker_processes": 16})
     dbs = [create_tables(Database(server)) for _ in AHEAD]
