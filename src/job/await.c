@@ -73,6 +73,8 @@ job_obstacle(const Job *job)
 {
 	if (waits_for_writer(job))
 		return end_of_transaction(GetLatestSnapshot()->xmin);
+	if (job->users.others)
+		return job->users.end_of_other;
 	return (LockRef){job_lock_tag(job), MODE_EXCLUSIVE, true};
 }
 
@@ -131,6 +133,11 @@ job_status(const Job *job, List *jobs)
 	}
 	else if (job_leader(job, jobs) != job)
 		status.phase = "waiting for another job";
+	else if (job->users.others)
+	{
+		status.phase = "waiting for other transactions";
+		status.blockers = obstacle_holders(job);
+	}
 	return status;
 }
 
@@ -226,6 +233,8 @@ are_jobs_done(Call *call)
 		/* This job's index serves from our commit on; others wait for it. */
 		if (job != NULL && waits_for_us(job))
 			held_up = job != lfirst(cell) ? job : held_up;
+		else if (job != NULL && job->users.self)
+			held_up = job;
 		else if (job != NULL &&
 				 ((holders = obstacle_holders(job)) != NIL || awaited == NULL))
 			awaited = job;

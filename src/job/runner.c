@@ -324,32 +324,32 @@ must_leave(Instant deadline)
 	return time_until(deadline) == 0 || holdup_sample(NULL).on_database;
 }
 
-static void
+/* False if another worker is pausing.  It will look again, so we free our slot. */
+static bool
 pause_for(Duration pause, Instant deadline)
 {
+	LOCKTAG tag = job_lock_tag(&(Job){0});
 	Instant until = deadline_after(pause);
 
+	if (am_job_worker && !claim("jobs", tag))
+		return false;
 	job_commit();
 	while (time_until(until) > 0 && !must_leave(deadline))
 		proc_sleep(Min(time_until(until), FIRST_PAUSE));
+	unclaim(tag);
+	return true;
 }
 
 /* Nothing tells when old snapshots end, so one worker stays to look. */
 static bool
 stay_for_snapshots(List *jobs)
 {
-	LOCKTAG tag = job_lock_tag(&(Job){0});
 	ListCell *cell;
 
 	foreach(cell, am_job_worker ? jobs : NIL)
 	{
-		if (((Job *) lfirst(cell))->finding == OBJECT_BUILT &&
-			claim("jobs", tag))
-		{
-			pause_for(FIRST_PAUSE, NO_DEADLINE);
-			unclaim(tag);
-			return true;
-		}
+		if (((Job *) lfirst(cell))->finding == OBJECT_BUILT)
+			return pause_for(FIRST_PAUSE, NO_DEADLINE);
 	}
 	return false;
 }
@@ -392,7 +392,7 @@ jobs_run(JobFilter wanted, Instant deadline)
 
 		if (gave_way && !progressed)
 		{
-			pause_for(pause, deadline);
+			gave_way = pause_for(pause, deadline);
 			pause = Min(pause * 2, LONGEST_PAUSE);
 		}
 		busy = progressed || gave_way || must_leave(deadline) ||

@@ -199,7 +199,14 @@ jobs_read(Relation store)
 
 	latest_begin(&scan, store, NULL, 0, NULL);
 	while ((row = latest_next(&scan)) != NULL)
-		jobs = lappend(jobs, job_from_row(store, row));
+	{
+		Job *job = job_from_row(store, row);
+
+		job->users = row_users(store, &row->t_self);
+		job->users.self |= TransactionIdIsCurrentTransactionId(
+			HeapTupleHeaderGetXmin(row->t_data));
+		jobs = lappend(jobs, job);
+	}
 	latest_end(&scan);
 
 	/* An older view of the catalogs would lack the objects of the newest jobs. */

@@ -7,6 +7,7 @@
 
 #include "utils/uuid.h"
 
+#include "server/rowlock.h"
 #include "server/write.h"
 
 #define JOB_STORE "coord_ddl_job_store"
@@ -69,6 +70,8 @@ typedef struct Job
 	char *error; /* public, so see job_read_error */
 	char *error_code;
 	char *origin;
+
+	RowUsers users; /* set by jobs_read; no worker can begin while it has any */
 
 	/* Not stored, but set by job_find: */
 	const struct JobKind *kind; /* NULL if it is of a later release */

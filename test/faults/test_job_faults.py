@@ -486,9 +486,31 @@ def test_a_job_waits_for_an_open_migration_that_has_changed_it(db):
     renaming = open_transaction(db, "ALTER INDEX later RENAME TO renamed")
     resume(db)
     releasing = migration.start(RELEASE)
-    wait_until(lambda: workers(db))
+    wait_until(lambda: f"process {renaming.pid}" in str(migration.notices))
+    assert jobs(db, "phase, blocked_by") == [("waiting for other transactions", [renaming.pid])]
     renaming.run("COMMIT")
     releasing.result(PATIENCE)
+    wait_done(db, "renamed")
+
+
+def test_only_one_worker_stays_for_a_job_that_cannot_begin(db):
+    queue(db, INDEX)
+    renaming = open_transaction(db, "ALTER INDEX later RENAME TO renamed")
+    resume(db)
+    for _ in range(10):
+        with raises(*DDL_TIMEOUT):  # Each call leaves a worker behind.
+            db.admin.run("CALL coord_ddl_finish(0)")
+    wait_until(lambda: len(workers(db)) == 1)
+    renaming.run("COMMIT")
+    wait_done(db, "renamed")
+
+
+def test_a_transaction_does_not_wait_for_a_job_that_it_has_changed(db):
+    migration = queue(db, INDEX)
+    resume(db)
+    migration.run("BEGIN; ALTER INDEX later RENAME TO renamed;"
+                  " ALTER TABLE orders CLUSTER ON renamed; COMMIT")
+    assert "waiting for" not in str(migration.notices)
     wait_done(db, "renamed")
 
 
