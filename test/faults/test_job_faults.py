@@ -505,15 +505,6 @@ def test_only_one_worker_stays_for_a_job_that_cannot_begin(db):
     wait_done(db, "renamed")
 
 
-def test_a_transaction_does_not_wait_for_a_job_that_it_has_changed(db):
-    migration = queue(db, INDEX)
-    resume(db)
-    migration.run("BEGIN; ALTER INDEX later RENAME TO renamed;"
-                  " ALTER TABLE orders CLUSTER ON renamed; COMMIT")
-    assert "waiting for" not in str(migration.notices)
-    wait_done(db, "renamed")
-
-
 def test_an_event_trigger_can_alter_a_table_that_has_a_job(db):
     migration = queue(db, KEY)
     db.admin.run("""

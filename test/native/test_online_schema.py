@@ -250,6 +250,8 @@ def test_statements_find_the_indexes_that_a_dump_left_out(make_db, statement):
     assert session.one("SELECT to_regclass('b')") is None
     session.run("LOAD 'dbcoord'; SET dbcoord.online_ddl = on")
     session.run(statement)
+    # Until this statement commits, no worker can build what it has brought back.
+    assert 'waiting for index "b"' not in str(session.notices)
     session.run(FINISH)
     assert schema(restored, "s") == plain
 
