@@ -9,6 +9,7 @@
 #include "postgres.h"
 
 #include "access/htup_details.h"
+#include "access/xact.h"
 #include "catalog/pg_type.h"
 #include "miscadmin.h"
 #include "utils/builtins.h"
@@ -19,7 +20,6 @@
 #include "job/store.h"
 #include "server/latest.h"
 #include "server/relation.h"
-#include "server/rowlock.h"
 
 static const TableShape shape = {
 	JOB_STORE, JOB_COLUMNS,
