@@ -59,8 +59,9 @@ CREATE EVENT TRIGGER coord_ddl_jobs_before ON ddl_command_start
     EXECUTE FUNCTION coord_ddl_jobs_follow();
 CREATE EVENT TRIGGER coord_ddl_jobs_after ON ddl_command_end
     WHEN TAG IN ('ALTER COLLATION', 'ALTER FUNCTION', 'ALTER INDEX', 'ALTER MATERIALIZED VIEW',
-                 'ALTER SCHEMA', 'ALTER TABLE', 'ALTER TYPE', 'COMMENT', 'DROP FUNCTION',
-                 'DROP INDEX', 'DROP MATERIALIZED VIEW', 'DROP SCHEMA', 'DROP TABLE')
+                 'ALTER SCHEMA', 'ALTER TABLE', 'ALTER TYPE', 'COMMENT', 'CREATE INDEX',
+                 'DROP FUNCTION', 'DROP INDEX', 'DROP MATERIALIZED VIEW', 'DROP SCHEMA',
+                 'DROP TABLE')
     EXECUTE FUNCTION coord_ddl_jobs_follow();
 COMMENT ON EVENT TRIGGER coord_ddl_jobs_before IS 'finishes the jobs that a statement needs';
 COMMENT ON EVENT TRIGGER coord_ddl_jobs_after IS 'follows renames and drops';

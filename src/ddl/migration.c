@@ -209,8 +209,11 @@ dbcoord_ddl_jobs_follow(PG_FUNCTION_ARGS)
 	statement = statement_classify(data->parsetree, false);
 	if (strcmp(data->event, "ddl_command_end") == 0)
 	{
-		jobs_follow(true, IsA(data->parsetree, RenameStmt) ||
-							  statement.tables == NIL);
+		if (data->tag == CMDTAG_CREATE_INDEX || data->tag == CMDTAG_ALTER_TABLE)
+			jobs_refuse_adoption();
+		if (data->tag != CMDTAG_CREATE_INDEX)
+			jobs_follow(true, IsA(data->parsetree, RenameStmt) ||
+								  statement.tables == NIL);
 		if (data->tag == CMDTAG_DROP_INDEX)
 			settle_dropped_indexes(&statement);
 	}

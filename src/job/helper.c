@@ -19,16 +19,20 @@
 
 #include "access/table.h"
 #include "access/xact.h"
+#include "catalog/pg_event_trigger.h"
 #include "miscadmin.h"
 #include "port/atomics.h"
 #include "storage/ipc.h"
 #include "utils/guc.h"
+#include "utils/lsyscache.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 
+#include "job/follow.h"
 #include "job/helper.h"
 #include "job/job.h"
 #include "job/worker.h"
+#include "server/before.h"
 #include "server/build.h"
 #include "server/process.h"
 #include "server/transaction.h"
@@ -61,6 +65,7 @@ typedef struct Mailbox
 
 	Job job; /* whose pointers mean nothing */
 	bool of_index;
+	bool follow; /* the event triggers are to be enabled */
 	Oid object;
 	bool ready;
 	int count;	  /* of the ids in "text" */
@@ -220,6 +225,9 @@ helper_list(const Job *job)
 	listed = lappend(listed, entry);
 	MemoryContextSwitchTo(context);
 
+	/* See jobs_refuse_adoption.  The helper cannot wait for a row of ours. */
+	mailbox->follow = get_rel_relispartition(job->relid) &&
+					  !catalog_is_changed(EventTriggerRelationId);
 	jobs_note_own();
 	mailbox->working = true;
 	run_errand(ERRAND_LIST, job, InvalidOid, false, job->name, job->definition);
@@ -333,6 +341,8 @@ list_work(Relation store, const char *name, const char *definition)
 	job->name = pstrdup(name);
 	job->definition = pstrdup(definition);
 	job_insert(store, job);
+	if (mailbox->follow)
+		follow_enable();
 	worker_answer_for(job->relid);
 }
 

@@ -14,7 +14,7 @@ from online_ddl import (BLOCK, CHECK, FINISH, INDEX, KEY, NO_WORKERS, PHASES, RE
                         TOO_LONG, WRITE, assert_done, boot, create_tables, jobs, migrator, queue,
                         restart, restore, resume, running, stopped_at, unfinished, wait_done,
                         wait_failed, wait_idle, workers)
-from pacing import DDL_TIMEOUT, open_transaction, paced
+from pacing import DDL_TIMEOUT, open_transaction, paced, start_queued
 
 UNIQUE = "CREATE UNIQUE INDEX later ON orders (gated(day))"
 # In the validation, gated_ops waits where the server takes no signal.
@@ -503,6 +503,54 @@ def test_only_one_worker_stays_for_a_job_that_cannot_begin(db):
     wait_until(lambda: len(workers(db)) == 1)
     renaming.run("COMMIT")
     wait_done(db, "renamed")
+
+
+def test_a_changed_job_does_not_hold_up_the_wait_for_others(db):
+    migration = queue(db, INDEX, "CREATE INDEX other ON customers (id)")
+    renaming = open_transaction(db, "ALTER INDEX later RENAME TO renamed")
+    resume(db)
+    releasing = migration.start(RELEASE)
+    wait_until(lambda: jobs(db, "name") == [("later",)])
+    renaming.run("COMMIT")
+    releasing.result(PATIENCE)
+    assert_done(db, "renamed", "other")
+
+
+def test_blocked_jobs_leave_slots_for_others(make_server):
+    db = create_tables(Database(make_server()))
+    for n in range(10):
+        db.admin.run(f"CREATE TABLE t{n} AS SELECT 1 AS a; CREATE INDEX i{n} ON t{n} (a)")
+    reader = open_transaction(db, ";".join(f"TABLE t{n}" for n in range(10)))
+    migration = migrator(db)
+    for n in range(10):
+        migration.run(f"DROP INDEX i{n}")
+        wait_until(lambda: 0 < len(workers(db)) == sum(
+            bool(job.blocked_by) for job in jobs(db, "blocked_by")))
+    migration.run(UNIQUE)
+    assert "WARNING" not in str(migration.notices)
+    reader.run("COMMIT")
+    wait_done(db, "later")
+
+
+@pytest.mark.parametrize("guarded", [True, False], ids=["guarded", "bare"])
+@pytest.mark.parametrize("left", ["ahead", "retired"])
+def test_a_partitioned_index_adopts_none_that_was_left_while_it_waited(db, left, guarded):
+    first, second = migrator(db), db.connect()
+    if guarded:
+        second.run("SELECT coord_migrate_guard('other'); SET dbcoord.online_ddl_min_size = 0;"
+                   " SET lock_timeout = 0")
+    if left == "ahead":
+        first.run("BEGIN; CREATE INDEX x ON events (day)")
+    else:
+        db.admin.run("CREATE INDEX x ON early (day)")
+        first.run("BEGIN; DROP INDEX x; LOCK early")
+    statement = "CREATE INDEX later ON events (day)"
+    creating = start_queued(db, second, statement)
+    first.close() if left == "ahead" else first.run("COMMIT")
+    if error := creating.exception(PATIENCE):
+        assert (error.sqlstate, error.diag.constraint_name) == DDL_TIMEOUT
+        second.run(statement)
+    wait_done(db, "later", "early_day_idx", "late_day_idx")
 
 
 def test_an_event_trigger_can_alter_a_table_that_has_a_job(db):
