@@ -233,7 +233,7 @@ are_jobs_done(Call *call)
 		/* This job's index serves from our commit on; others wait for it. */
 		if (job != NULL && waits_for_us(job))
 			held_up = job != lfirst(cell) ? job : held_up;
-		else if (job != NULL && job->users.self)
+		else if (job != NULL && (job->users.self || job->users.others))
 			held_up = job;
 		else if (job != NULL &&
 				 ((holders = obstacle_holders(job)) != NIL || awaited == NULL))
@@ -243,10 +243,13 @@ are_jobs_done(Call *call)
 	}
 	if (awaited == NULL && (awaited = held_up) == NULL)
 		return true;
+	if (awaited == held_up)
+		holders = obstacle_holders(awaited);
 
 	if (holders != NIL)
 		await->last_served = looked;
-	if (awaited == held_up || leads_back_to_us(holders))
+	if (waits_for_us(awaited) || awaited->users.self ||
+		leads_back_to_us(holders))
 		await->gave_up = psprintf(
 			"The job of %s is waiting for this connection, or for one that waits for it.",
 			job_quoted(awaited));

@@ -44,6 +44,9 @@
 /* In one database, not counting those that are blocked. */
 #define MAX_BUSY_WORKERS 2
 
+/* Counting them.  The other slots are for migrations and parallel queries. */
+#define MAX_WORKERS Max(max_worker_processes / 2, 3)
+
 typedef struct Orders
 {
 	uint64 after_xid;
@@ -130,11 +133,19 @@ worker_answer_for(Oid table)
 		proc_answer_to(superuser_arg(owner) ? ROLE_PG_SIGNAL_BACKEND : owner);
 }
 
+/* If not, a job is left to those at work, unless somebody is waiting for it. */
+static bool
+has_room(void)
+{
+	return count_others(DUTY_JOB, true) + 1 < MAX_WORKERS;
+}
+
 /* This job is blocked, and those of other tables are not to wait for it. */
 void
 worker_add(void)
 {
-	(void) worker_start(0, DSM_HANDLE_INVALID, NULL);
+	if (has_room())
+		(void) worker_start(0, DSM_HANDLE_INVALID, NULL);
 }
 
 /* Start a worker if there are jobs for one, and none.  It never waits. */
@@ -228,7 +239,8 @@ do_jobs(const Orders *orders)
 	/* As in a portal, the procedure's memory must outlast its transactions. */
 	PortalContext = TopMemoryContext;
 	SPI_connect_ext(SPI_OPT_NONATOMIC);
-	if (count_others(DUTY_JOB, false) < MAX_BUSY_WORKERS)
+	if (count_others(DUTY_JOB, false) < MAX_BUSY_WORKERS &&
+		(orders->after_xid == 0 || has_room()))
 		done = jobs_run(NULL, NO_DEADLINE);
 	SPI_finish();
 
