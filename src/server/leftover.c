@@ -45,6 +45,33 @@ invalid_indexes(void)
 	return indexes;
 }
 
+/* In whichever schema it is.  InvalidOid if the table has none. */
+Oid
+dead_index_named(Oid table, const char *name)
+{
+	Relation pg_index = table_open(IndexRelationId, AccessShareLock);
+	Oid found = InvalidOid;
+	ScanKeyData key;
+	LatestScan scan;
+	HeapTuple row;
+
+	ScanKeyInit(&key, Anum_pg_index_indrelid, BTEqualStrategyNumber, F_OIDEQ,
+				ObjectIdGetDatum(table));
+	latest_begin(&scan, pg_index, "pg_index_indrelid_index", 1, &key);
+	while ((row = latest_next(&scan)) != NULL)
+	{
+		Form_pg_index index = (Form_pg_index) GETSTRUCT(row);
+		const char *its =
+			index->indislive ? NULL : get_rel_name(index->indexrelid);
+
+		if (its != NULL && strcmp(its, name) == 0)
+			found = index->indexrelid;
+	}
+	latest_end(&scan);
+	table_close(pg_index, AccessShareLock);
+	return found;
+}
+
 /* A copy of an index's row, or NULL.  The caches may not have heard of it. */
 static HeapTuple
 latest_index_row(Oid index)

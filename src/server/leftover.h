@@ -8,6 +8,7 @@
 #include "nodes/pg_list.h"
 
 extern List *invalid_indexes(void);
+extern Oid dead_index_named(Oid table, const char *name);
 extern bool index_is_abandoned(Oid index);
 extern Oid table_for_toast(Oid relid);
 

@@ -30,6 +30,7 @@
 #include "pace/slow.h"
 #include "plan/traits.h"
 #include "server/build.h"
+#include "server/leftover.h"
 
 char *
 job_reserved_name(const Job *job)
@@ -87,8 +88,10 @@ find(Job *job)
 	Oid index = get_relname_relid(job_reserved_name(job),
 								  get_rel_namespace(job->relid));
 
-	if (IndexGetRelation(index, true) == job->relid)
-		job->found = index;
+	/* SET SCHEMA leaves a dead index behind. */
+	job->found = IndexGetRelation(index, true) == job->relid
+					 ? index
+					 : dead_index_named(job->relid, job_reserved_name(job));
 
 	/* Work ahead is listed before it has an index, and may need none. */
 	return OidIsValid(job->found) ||
