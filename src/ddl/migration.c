@@ -110,6 +110,7 @@ run_utility(void *arg)
 		concurrent_run(call);
 	else
 		utility_run(call);
+	settle_recheck(node, &statement);
 	if (!online)
 		hazard_after_statement(baselines, &running->subject, running->why);
 }
@@ -194,6 +195,7 @@ dbcoord_ddl_jobs_follow(PG_FUNCTION_ARGS)
 {
 	const EventTriggerData *data = (EventTriggerData *) fcinfo->context;
 	Statement statement;
+	bool at_end;
 
 	if (!CALLED_AS_EVENT_TRIGGER(fcinfo))
 		ereport(
@@ -205,12 +207,11 @@ dbcoord_ddl_jobs_follow(PG_FUNCTION_ARGS)
 
 	/* A concurrent statement ends in a transaction that has no snapshot yet. */
 	config_require();
+	at_end = strcmp(data->event, "ddl_command_end") == 0;
 	PushActiveSnapshot(GetTransactionSnapshot());
 	statement = statement_classify(data->parsetree, false);
-	if (strcmp(data->event, "ddl_command_end") == 0)
+	if (at_end)
 	{
-		if (data->tag == CMDTAG_CREATE_INDEX || data->tag == CMDTAG_ALTER_TABLE)
-			jobs_refuse_adoption();
 		if (data->tag != CMDTAG_CREATE_INDEX)
 			jobs_follow(true, IsA(data->parsetree, RenameStmt) ||
 								  statement.tables == NIL);
@@ -225,6 +226,8 @@ dbcoord_ddl_jobs_follow(PG_FUNCTION_ARGS)
 		settle_statement(data->parsetree, &statement);
 	}
 	PopActiveSnapshot();
+	if (at_end)
+		settle_recheck(data->parsetree, &statement);
 	PG_RETURN_NULL();
 }
 

@@ -17,6 +17,7 @@
 #include "utils/snapmgr.h"
 
 #include "base/compat.h"
+#include "core/report.h"
 #include "ddl/hazard.h"
 #include "ddl/settle.h"
 #include "job/await.h"
@@ -174,6 +175,47 @@ settle_statement(const Node *node, const Statement *statement)
 
 	if (needs.needs != 0)
 		settle(look_at_jobs(), (Wanted){is_needed, &needs});
+}
+
+/* Has it come after the statement began, or could the statement not finish it? */
+static bool
+was_missed(const Job *job, const Job *leader, void *arg)
+{
+	return !job_is_own(job) && is_needed(job, leader, arg) &&
+		   ((job->xid != 0 && XidInMVCCSnapshot((TransactionId) job->xid,
+												GetActiveSnapshot())) ||
+			(job->kind != &constraint_job &&
+			 !owns_table(job->relid, GetUserId())));
+}
+
+/*
+ * After a statement, under its snapshot.  It may have waited for a transaction that
+ * left jobs.  LIKE copies, and parents adopt, indexes and constraints.  So it may
+ * then have taken an unfinished one, or given a good one to a retired index.
+ */
+void
+settle_recheck(const Node *node, const Statement *statement)
+{
+	bool copies =
+		IsA(node, CreateStmt) && ((const CreateStmt *) node)->partbound == NULL;
+	Needs needs;
+	ListCell *cell;
+
+	if (!(copies || IsA(node, IndexStmt) || IsA(node, AlterTableStmt)) ||
+		statement->treatment == TREAT_CONCURRENT)
+		return;
+	needs = needs_of_statement(node, statement);
+	if (needs.needs == 0 || needs.columns != NIL ||
+		(!copies && list_length(needs.tables) < 2))
+		return;
+
+	foreach(cell, select_jobs(look_at_jobs(), (Wanted){was_missed, &needs}))
+		ereport(
+			ERROR, errcode(ERRCODE_LOCK_NOT_AVAILABLE),
+			errmsg("the unfinished job of %s is in the way of this statement",
+				   job_quoted(lfirst(cell))),
+			errhint("Nothing was changed; try again."),
+			errreason("coord_ddl_timeout"));
 }
 
 /* From the planner hook, which is before the query's snapshot is taken. */

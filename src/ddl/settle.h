@@ -14,6 +14,7 @@ extern void settle_missing_indexes(const Node *node,
 								   const Statement *statement);
 extern void settle_dropped_indexes(const Statement *statement);
 extern void settle_statement(const Node *node, const Statement *statement);
+extern void settle_recheck(const Node *node, const Statement *statement);
 extern void settle_query(Query *query);
 extern void settle_release(FunctionCallInfo fcinfo, int64 key,
 						   TimestampTz since);

@@ -29,12 +29,10 @@
 #include "utils/syscache.h"
 
 #include "base/compat.h"
-#include "core/report.h"
 #include "job/failure.h"
 #include "job/follow.h"
 #include "job/job.h"
 #include "job/worker.h"
-#include "server/before.h"
 #include "server/lockmgr.h"
 #include "server/replicated.h"
 
@@ -155,37 +153,6 @@ jobs_follow(bool after_statement, bool all)
 		(void) job_find(&probe);
 		if (probe.kind != NULL && OidIsValid(probe.relid))
 			follow(store, job);
-	}
-	table_close(store, AccessShareLock);
-}
-
-/*
- * A partitioned index adopts any that matches.  Those that are to be dropped are
- * gone before its statement, unless they were left while it waited for the table.
- */
-void
-jobs_refuse_adoption(void)
-{
-	Relation store = job_store_try_open();
-	ListCell *cell;
-
-	if (store == NULL)
-		return;
-	foreach(cell, jobs_find_all())
-	{
-		const Job *job = lfirst(cell);
-
-		if ((job->kind == &retired_index_job ||
-			 job->kind == &index_ahead_job) &&
-			get_rel_relispartition(job->found) &&
-			relation_row_is_changed(job->found))
-			ereport(
-				ERROR, errcode(ERRCODE_LOCK_NOT_AVAILABLE),
-				errmsg(
-					"a partitioned index cannot adopt an index of table \"%s\" that is being dropped",
-					get_rel_name(job->relid)),
-				errhint("Nothing was changed; try again."),
-				errreason("coord_ddl_timeout"));
 	}
 	table_close(store, AccessShareLock);
 }

@@ -12,6 +12,5 @@ extern bool follow_is_enabled(void);
 extern void follow_disable_if_idle(void);
 extern void jobs_warn_of_dump(List *names);
 extern void jobs_follow(bool after_statement, bool all);
-extern void jobs_refuse_adoption(void);
 
 #endif /* DBCOORD_JOB_FOLLOW_H */

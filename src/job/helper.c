@@ -225,7 +225,7 @@ helper_list(const Job *job)
 	listed = lappend(listed, entry);
 	MemoryContextSwitchTo(context);
 
-	/* See jobs_refuse_adoption.  The helper cannot wait for a row of ours. */
+	/* For settle_recheck.  The helper cannot wait for a row of ours. */
 	mailbox->follow = get_rel_relispartition(job->relid) &&
 					  !catalog_is_changed(EventTriggerRelationId);
 	jobs_note_own();

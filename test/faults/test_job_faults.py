@@ -532,25 +532,58 @@ def test_blocked_jobs_leave_slots_for_others(make_server):
     wait_done(db, "later")
 
 
+ON_PARENT = "CREATE INDEX later ON events (day)"
+PARTS = ["later", "early_day_idx", "late_day_idx"]
+ATTACH = "ALTER TABLE events ATTACH PARTITION next DEFAULT"
+# What there is, what a migration does to it, what waits for that, and the objects in the end.
+RACES = {
+    "adopt work ahead": ("", "CREATE INDEX x ON events (day)", ON_PARENT, PARTS),
+    "adopt a retired index": ("CREATE INDEX x ON early (day)", "DROP INDEX x", ON_PARENT, PARTS),
+    "adopt an unbuilt index": ("", f"{BLOCK}; CREATE INDEX x ON early (day)", ON_PARENT,
+                               ["later", "x", "late_day_idx"]),
+    "attach to a retired index": ("CREATE INDEX x ON events (day); CREATE INDEX own ON next (day)",
+                                  "DROP INDEX x", ATTACH, ["own"]),
+    "attach an unbuilt index": (ON_PARENT, f"{BLOCK}; CREATE INDEX x ON next (day)", ATTACH,
+                                [*PARTS, "x"]),
+    "detach from a retired index": ("CREATE INDEX x ON events (day)", "DROP INDEX x",
+                                    "ALTER TABLE events DETACH PARTITION early", [])}
+
+
 @pytest.mark.parametrize("guarded", [True, False], ids=["guarded", "bare"])
-@pytest.mark.parametrize("left", ["ahead", "retired"])
-def test_a_partitioned_index_adopts_none_that_was_left_while_it_waited(db, left, guarded):
+@pytest.mark.parametrize("race", RACES)
+def test_jobs_that_are_left_while_a_statement_waits_do_not_change_its_result(db, race, guarded):
+    before, migration, statement, objects = RACES[race]
+    db.admin.run(f"CREATE TABLE next AS SELECT 100 AS day; {before}")
     first, second = migrator(db), db.connect()
     if guarded:
         second.run("SELECT coord_migrate_guard('other'); SET dbcoord.online_ddl_min_size = 0;"
                    " SET lock_timeout = 0")
-    if left == "ahead":
-        first.run("BEGIN; CREATE INDEX x ON events (day)")
-    else:
-        db.admin.run("CREATE INDEX x ON early (day)")
-        first.run("BEGIN; DROP INDEX x; LOCK early")
-    statement = "CREATE INDEX later ON events (day)"
-    creating = start_queued(db, second, statement)
-    first.close() if left == "ahead" else first.run("COMMIT")
-    if error := creating.exception(PATIENCE):
+    first.run(f"BEGIN; {migration}; LOCK early, next")
+    waiting = start_queued(db, second, statement)
+    first.close() if "ahead" in race else first.run("COMMIT")
+    if error := waiting.exception(PATIENCE):
         assert (error.sqlstate, error.diag.constraint_name) == DDL_TIMEOUT
         second.run(statement)
-    wait_done(db, "later", "early_day_idx", "late_day_idx")
+    wait_done(db, *objects)
+
+
+def test_a_migration_does_not_copy_an_index_that_was_retired_while_it_waited(db):
+    db.admin.run("CREATE INDEX x ON orders (day)")
+    first, second = migrator(db), paced(db)
+    first.run("BEGIN; DROP INDEX x; LOCK orders")
+    statement = "CREATE TABLE copy (LIKE orders INCLUDING INDEXES)"
+    waiting = start_queued(db, second, statement)
+    first.run("COMMIT")
+    if error := waiting.exception(PATIENCE):
+        assert (error.sqlstate, error.diag.constraint_name) == DDL_TIMEOUT
+        second.run(statement)
+    wait_done(db)
+
+
+def test_a_withdrawn_index_is_dropped_though_its_table_has_moved(db):
+    migrator(db).run(f"CREATE SCHEMA s; BEGIN; SAVEPOINT s; {UNIQUE}; ROLLBACK TO s;"
+                     " ALTER TABLE orders SET SCHEMA s; COMMIT")
+    wait_done(db)
 
 
 def test_an_event_trigger_can_alter_a_table_that_has_a_job(db):
