@@ -63,8 +63,16 @@ static volatile struct
 	Duration waited;
 } seen;
 
+/* A statement that is running. */
+typedef struct Frame
+{
+	const Watched *statement;
+	Duration stall_before;
+	const struct Frame *outer;
+} Frame;
+
 static volatile Pacing pacing;
-static int depth; /* of watched statements */
+static const Frame *innermost;
 static bool paused;
 static bool reported;
 
@@ -249,6 +257,23 @@ record_event(void)
 	reported = true;
 }
 
+static void
+blame(const Frame *frame)
+{
+	const Watched *statement = frame->statement;
+	Duration own = seen.stall.total - frame->stall_before;
+	const char *advice;
+
+	if (likely(own <= culprit_stall) ||
+		(advice = statement->advise(statement->arg)) == NULL)
+		return;
+	advice = MemoryContextStrdup(TopMemoryContext, advice);
+	if (culprit_advice != NULL)
+		pfree(culprit_advice);
+	culprit_advice = unconstify(char *, advice);
+	culprit_stall = own;
+}
+
 static Complaint
 word_stall(void)
 {
@@ -265,6 +290,10 @@ word_stall(void)
 				: "a table";
 	strlcpy(suspect.scope, SCOPE_DDL, sizeof(suspect.scope));
 	record_event();
+
+	/* We may be in a query that the culprit's function or trigger has run. */
+	for (const Frame *frame = innermost; frame != NULL; frame = frame->outer)
+		blame(frame);
 
 	complaint.message = psprintf(
 		seen.verdict == VERDICT_TERMINATED
@@ -341,22 +370,6 @@ deliver_verdict(void)
 		report_complaint(WARNING, word_stall());
 }
 
-static void
-blame(const Watched *statement, Duration stall_before)
-{
-	Duration own = seen.stall.total - stall_before;
-	const char *advice;
-
-	if (likely(own <= culprit_stall) ||
-		(advice = statement->advise(statement->arg)) == NULL)
-		return;
-	advice = MemoryContextStrdup(TopMemoryContext, advice);
-	if (culprit_advice != NULL)
-		pfree(culprit_advice);
-	culprit_advice = unconstify(char *, advice);
-	culprit_stall = own;
-}
-
 /*
  * Replicas send the same migration, and each would stall traffic anew.  Reads
  * are left out of its history, as a driver's vary with what it has cached.
@@ -389,15 +402,15 @@ void
 watch_statement(const Watched *statement)
 {
 	MemoryContext context = CurrentMemoryContext;
-	Duration stall_before = seen.stall.total;
+	const Frame frame = {statement, seen.stall.total, innermost};
 	bool was_paused = paused;
 
 	start_watching();
 	deliver_verdict();
-	if (depth == 0 && statement->text != 0)
+	if (innermost == NULL && statement->text != 0)
 		refuse_repeat(statement);
 
-	depth++;
+	innermost = &frame;
 	PG_TRY();
 	{
 		statement->run(statement->arg);
@@ -407,7 +420,7 @@ watch_statement(const Watched *statement)
 		int cancels = cancels_counted();
 		ErrorData *error;
 
-		depth--;
+		innermost = frame.outer;
 		paused = was_paused;
 		if (!is_own_cancel(geterrcode()))
 			PG_RE_THROW();
@@ -415,10 +428,10 @@ watch_statement(const Watched *statement)
 		/* lock_timeout can fire while the server is raising our cancel. */
 		cancel_clear(cancels);
 		MemoryContextSwitchTo(context);
-		blame(statement, stall_before);
+		blame(&frame);
 
 		/* As a cancel, it passes the handlers of the user's code on its way. */
-		if (seen.verdict >= VERDICT_DOOMED && depth > 0)
+		if (seen.verdict >= VERDICT_DOOMED && innermost != NULL)
 			PG_RE_THROW();
 		error = CopyErrorData();
 		FlushErrorState();
@@ -426,11 +439,11 @@ watch_statement(const Watched *statement)
 		ReThrowError(error);
 	}
 	PG_END_TRY();
-	depth--;
+	innermost = frame.outer;
 	paused = was_paused;
 
 	start_watching();
-	blame(statement, stall_before);
+	blame(&frame);
 	deliver_verdict();
 }
 
@@ -499,8 +512,8 @@ watch_after_transaction(void)
 	suspect_relid = InvalidOid;
 
 	/* A statement that commits as it goes is watched in its next transaction. */
-	duty_set(DUTY_WATCHED, depth > 0);
-	last_tick = depth > 0 ? instant_now() : 0;
-	if (depth > 0 && !paused)
+	duty_set(DUTY_WATCHED, innermost != NULL);
+	last_tick = innermost != NULL ? instant_now() : 0;
+	if (innermost != NULL && !paused)
 		keep_ticking();
 }

@@ -80,6 +80,7 @@ def test_each_kind_is_rolled_back_and_its_hint_works(db, make_db, kind):
         assert events(db) == [("ddl blocking", "public.t")]
 
         db.admin.run("SELECT nextval('gate')")
+        assert statements_in(error.message_hint), error.message_hint
         for step in statement.split("; ")[:-1] + statements_in(error.message_hint):
             session.run(step)
     assert events(db) == [("ddl blocking", "public.t")]  # So no step drew an early warning.
@@ -87,6 +88,22 @@ def test_each_kind_is_rolled_back_and_its_hint_works(db, make_db, kind):
     plain = create_tables(make_db())
     plain.admin.run(f"{tables}; SELECT nextval('gate'); {statement}")
     assert (dump(db, "public"), rows(db, "t")) == (dump(plain, "public"), rows(plain, "t"))
+
+
+def test_the_warning_is_about_the_statement_and_not_the_queries_that_it_runs(db):
+    db.admin.run(f"{SLOW_TABLE}; ALTER TABLE t ADD PRIMARY KEY (id)")
+    session, hints = limited(db, online="auto"), []
+    session.run("SELECT coord_migrate_guard()")
+    session.conn.add_notice_handler(
+        lambda n: n.constraint_name == "coord_ddl_blocking" and hints.append(n.message_hint))
+    migration = session.start(KINDS["update"])
+    wait_until(lambda: db.admin.all(
+        "SELECT FROM pg_stat_activity WHERE pid = %s AND wait_event = 'PgSleep'", session.pid))
+    with Traffic(db, WRITE_T):
+        [hint] = wait_until(lambda: hints)
+        db.admin.run("SELECT nextval('gate')")
+        migration.exception(PATIENCE)
+    assert "coord_backfill" in str(statements_in(hint))
 
 
 def test_a_repeated_error_gives_all_of_the_sql_or_none(db):
