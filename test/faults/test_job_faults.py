@@ -14,7 +14,7 @@ from online_ddl import (BLOCK, CHECK, FINISH, INDEX, KEY, NO_WORKERS, PHASES, RE
                         TOO_LONG, WRITE, assert_done, boot, create_tables, jobs, migrator, queue,
                         restart, restore, resume, running, stopped_at, unfinished, wait_done,
                         wait_failed, wait_idle, workers)
-from pacing import DDL_TIMEOUT, open_transaction, paced, start_queued
+from pacing import DDL_TIMEOUT, open_transaction, paced, start_blocked, start_queued
 
 UNIQUE = "CREATE UNIQUE INDEX later ON orders (gated(day))"
 # In the validation, gated_ops waits where the server takes no signal.
@@ -559,7 +559,7 @@ def test_jobs_that_are_left_while_a_statement_waits_do_not_change_its_result(db,
         second.run("SELECT coord_migrate_guard('other'); SET dbcoord.online_ddl_min_size = 0;"
                    " SET lock_timeout = 0")
     first.run(f"BEGIN; {migration}; LOCK early, next")
-    waiting = start_queued(db, second, statement)
+    waiting = (start_blocked if guarded else start_queued)(db, second, statement)
     first.close() if "ahead" in race else first.run("COMMIT")
     if error := waiting.exception(PATIENCE):
         assert (error.sqlstate, error.diag.constraint_name) == DDL_TIMEOUT
@@ -572,7 +572,7 @@ def test_a_migration_does_not_copy_an_index_that_was_retired_while_it_waited(db)
     first, second = migrator(db), paced(db)
     first.run("BEGIN; DROP INDEX x; LOCK orders")
     statement = "CREATE TABLE copy (LIKE orders INCLUDING INDEXES)"
-    waiting = start_queued(db, second, statement)
+    waiting = start_blocked(db, second, statement)
     first.run("COMMIT")
     if error := waiting.exception(PATIENCE):
         assert (error.sqlstate, error.diag.constraint_name) == DDL_TIMEOUT
