@@ -90,12 +90,13 @@ def test_guards_and_paced_ddl_appear(db):
 
 
 def test_paced_ddl_names_its_table_during_its_first_wait(db):
-    """A transaction that has locked one table waits for the next in one piece."""
+    """A transaction with no subtransaction to spare waits in one piece."""
     reader, migrator = db.connect(), db.connect()
     db.admin.run("CREATE TABLE t (); CREATE TABLE u ()")
     reader.run("BEGIN; TABLE u")
     migrator.run("LOAD 'dbcoord'; SET dbcoord.pace_ddl = on; SET dbcoord.ddl_max_stall = '1h'")
-    migrator.start("BEGIN; ALTER TABLE t ADD a int; ALTER TABLE u ADD a int")
+    migrator.run("BEGIN;" + "SAVEPOINT s; INSERT INTO t DEFAULT VALUES; RELEASE s;" * 60)
+    migrator.start("ALTER TABLE u ADD a int")
     db.wait_blocked(migrator)
     assert locks(db.admin, "scope, id") == [("dbcoord.ddl", "public.u")]
 
