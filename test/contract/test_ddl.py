@@ -3,6 +3,7 @@
 import pytest
 
 from harness import PATIENCE, raises, wait_until
+from pacing import start_blocked, start_queued
 
 pytestmark = pytest.mark.server({"autovacuum_naptime": 1, "deadlock_timeout": 100})
 
@@ -18,8 +19,7 @@ def test_traffic_passes_while_it_waits(db, session):
         with raises("55P03", "coord_ddl_timeout"):
             session.run(ADD, timeout)
 
-    adding = session.start(ADD, -1)
-    db.wait_blocked(session)
+    adding = (start_queued if db.portable else start_blocked)(db, session, ADD % -1)
     for _ in range(20):
         db.admin.run('INSERT INTO "A".t VALUES (1)')
     assert not adding.done()

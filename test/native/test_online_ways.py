@@ -7,7 +7,7 @@ from harness import PATIENCE, Database, raises, wait_until
 from online_ddl import (BLOCK, CHECK, GATE, INDEX, KEY, NO_WORKERS, PHASES, TOO_LONG, WRITE,
                         assert_done, create_tables, hold_jobs, jobs, migrator, stopped_at,
                         unfinished, wait_behind, wait_done, wait_idle, workers)
-from pacing import DDL_TIMEOUT, Traffic, open_transaction
+from pacing import DDL_TIMEOUT, Traffic, open_transaction, start_blocked
 
 UNIQUE = INDEX.replace("INDEX", "UNIQUE INDEX")
 BLOCKED = """SELECT DISTINCT relation::regclass::text FROM pg_locks JOIN pg_class ON oid = relation
@@ -249,8 +249,7 @@ def test_a_row_that_races_a_key_fails_the_release(db):
         CREATE EVENT TRIGGER pause ON ddl_command_start EXECUTE FUNCTION pause()""")
     session, gate = migrator(db), db.connect()
     gate.run(GATE)
-    adding = session.start(KEY)
-    db.wait_blocked(session)
+    adding = start_blocked(db, session, KEY)
     db.admin.run("INSERT INTO orders (customer) VALUES (2)")
     gate.close()
     adding.result(PATIENCE)
