@@ -177,12 +177,18 @@ def test_busy_partitions_need_a_longer_stall_and_the_hint_says_so(db):
     db.admin.run("CREATE TABLE p (id int) PARTITION BY LIST (id);" + "".join(
         f"CREATE TABLE p{n} PARTITION OF p FOR VALUES IN ({n});" for n in range(12)))
     alter = "ALTER TABLE p ADD x int"
+
+    def timeout():
+        """None if the readers happened to pause together."""
+        session = paced(db, "1s", max_stall="20ms")
+        return session.start(f"BEGIN; {alter}; ROLLBACK").exception(PATIENCE)
+
     with contextlib.ExitStack() as stack:
         for n in range(12):
             stack.enter_context(Traffic(db, f"TABLE p{n}; SELECT pg_sleep(0.1)")).flows()
-        with raises(*DDL_TIMEOUT) as caught:
-            paced(db, "1s", max_stall="20ms").run(alter)
-        assert "within dbcoord.ddl_max_stall. Raise that" in caught.value.diag.message_hint
+        error = wait_until(timeout).diag
+        assert (error.sqlstate, error.constraint_name) == DDL_TIMEOUT
+        assert "within dbcoord.ddl_max_stall. Raise that" in error.message_hint
         paced(db, max_stall="5s").start(alter).result(PATIENCE)
     assert columns(db, "p") == ["id", "x"]
 
