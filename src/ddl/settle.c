@@ -177,7 +177,7 @@ settle_statement(const Node *node, const Statement *statement)
 		settle(look_at_jobs(), (Wanted){is_needed, &needs});
 }
 
-/* Has it come after the statement began, or could the statement not finish it? */
+/* Did the job come after the statement began, or is it another owner's? */
 static bool
 was_missed(const Job *job, const Job *leader, void *arg)
 {

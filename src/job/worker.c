@@ -44,7 +44,7 @@
 /* In one database, not counting those that are blocked. */
 #define MAX_BUSY_WORKERS 2
 
-/* Counting them.  The other slots are for migrations and parallel queries. */
+/* In one database, blocked or not.  Migrations and queries need the other slots. */
 #define MAX_WORKERS Max(max_worker_processes / 2, 3)
 
 typedef struct Orders
@@ -133,7 +133,7 @@ worker_answer_for(Oid table)
 		proc_answer_to(superuser_arg(owner) ? ROLE_PG_SIGNAL_BACKEND : owner);
 }
 
-/* If not, a job is left to those at work, unless somebody is waiting for it. */
+/* Without room, a job is left to the busy workers, unless somebody waits for it. */
 static bool
 has_room(void)
 {
